@@ -1,0 +1,1 @@
+"""Reads runs and explains them. Never imports torch."""

@@ -1,0 +1,1 @@
+"""Turns results into text, HTML and other formats. Renderers compute nothing."""

@@ -1,0 +1,50 @@
+"""Terminal output that depends on the terminal: colour, and progress on standard error."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+# Quick work shows nothing.
+_PROGRESS_AFTER_S = 2.0
+_TERMINAL_EVERY_S = 0.25
+_LOG_EVERY_S = 10.0
+
+
+def wants_colour(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+@contextmanager
+def progress(label: str) -> Iterator[Callable[[float], None]]:
+    """Report long work on standard error. Call what this yields with the fraction done."""
+    done = threading.Event()
+    fraction = 0.0
+    began = time.monotonic()
+    terminal = sys.stderr.isatty()
+
+    def advance(value: float) -> None:
+        nonlocal fraction
+        fraction = value
+
+    def show() -> None:
+        if done.wait(_PROGRESS_AFTER_S):
+            return
+        while not done.is_set():
+            line = f"{label}: {fraction:.0%} after {time.monotonic() - began:.0f} s"
+            sys.stderr.write(f"\r{line}\x1b[K" if terminal else f"{line}\n")
+            sys.stderr.flush()
+            done.wait(_TERMINAL_EVERY_S if terminal else _LOG_EVERY_S)
+        if terminal:
+            sys.stderr.write("\r\x1b[K")
+
+    thread = threading.Thread(target=show, daemon=True)
+    thread.start()
+    try:
+        yield advance
+    finally:
+        done.set()
+        thread.join()

@@ -1,0 +1,241 @@
+"""The summary of a run: the one result that every format renders, and `final_summary.json`.
+
+Field names are JSON keys, and so a promise. A field added later needs a default, so that stored
+summaries still load. Figures leave warm-up out unless they say otherwise; shares are fractions.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+
+SCHEMA_VERSION = 1
+
+Severity = Literal["info", "warning", "critical"]
+State = Literal["completed", "failed", "killed", "running"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: str
+    cause: str | None
+    severity: Severity
+    why: str
+    next: str
+    lost_s: float | None = None
+    speedup: float | None = None
+    ranks: tuple[int, ...] = ()
+    onset_step: int | None = None
+    period_steps: int | None = None
+    location: str | None = None
+    sql: str | None = None
+    phase: str | None = None  # where the time is lost
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    name: str
+    state: State  # of the last attempt
+    ranks: int
+    steps: int  # finished steps of all attempts, warm-up included
+    wall_s: float
+    attempts: int
+    source: str  # RankInfo.source
+    clock: str | None  # "host", "device" or "mixed"
+    warmup_steps: int
+    complete: bool  # False when files or ranks are missing or damaged; `notes` says which
+    step_range: str | None = None  # --steps
+
+
+@dataclass(frozen=True)
+class PhaseTime:
+    mean_ms: float
+    share: float
+    p50_ms: float
+    p99_ms: float
+    max_ms: float
+
+
+@dataclass(frozen=True)
+class SlowStep:
+    attempt: int
+    step: int
+    wall_ms: float
+    phase: str | None  # the phase furthest above its usual time
+    excess_ms: float | None
+
+
+@dataclass(frozen=True)
+class Drift:
+    """The median step of the first and of the last fifth of the run."""
+
+    first_ms: float
+    last_ms: float
+    change_pct: float
+
+
+@dataclass(frozen=True)
+class Block:
+    """Means over consecutive steady steps. A summary keeps enough blocks to be a baseline."""
+
+    attempt: int
+    first_step: int
+    steps: int
+    wall_ms: float
+    phases_ms: dict[str, float]
+
+
+@dataclass(frozen=True)
+class StepTime:
+    diagnosis: Finding
+    steps: int  # steady steps
+    mean_ms: float | None
+    p50_ms: float | None
+    p90_ms: float | None
+    p99_ms: float | None
+    max_ms: float | None
+    phases: dict[str, PhaseTime]  # measured phases only
+    user_phases_ms: dict[str, float]  # means of the user's own phases, which are part of `other`
+    samples_per_s: float | None  # of all ranks together
+    tokens_per_s: float | None
+    slowest: tuple[SlowStep, ...]
+    drift: Drift | None
+    blocks: tuple[Block, ...]
+
+
+@dataclass(frozen=True)
+class QuietRank:
+    """A rank that has not ended and makes no progress."""
+
+    rank: int
+    quiet_s: float
+    step: int | None
+    phase: str | None
+    location: str | None
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Own work is a step less its `sync`."""
+
+    count: int
+    median_own_ms: float | None
+    worst_own_ms: float | None
+    worst_rank: int | None
+    skew_pct: float | None  # of the worst rank over the median rank
+    missing: tuple[int, ...]
+    quiet: tuple[QuietRank, ...]
+
+
+@dataclass(frozen=True)
+class Usage:
+    """One kind of memory, on the rank where it peaked highest."""
+
+    rank: int
+    first_bytes: int
+    last_bytes: int
+    peak_bytes: int
+    limit_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Memory:
+    process: Usage | None  # resident set of the training process
+    workers: Usage | None  # private memory of its loader workers
+    gpu: Usage | None  # allocated by torch
+
+
+@dataclass(frozen=True)
+class System:
+    """Means of the `system` view's samples, but for the limits."""
+
+    samples: int
+    cpu_percent: float | None
+    host_cpu_percent: float | None
+    cpu_limit_cores: float | None
+    cpu_throttled_percent: float | None
+    read_bytes_per_s: float | None
+    write_bytes_per_s: float | None
+    workers_cpu_percent: float | None
+    host_used_bytes: float | None
+    host_total_bytes: float | None
+    gpu_util_percent: float | None
+    gpu_power_w: float | None
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """Means per step, known from profiler traces only."""
+
+    busy_ms: float
+    idle_ms: float
+    exposed_comm_ms: float
+
+
+@dataclass(frozen=True)
+class LedgerEntry:
+    """One use of the run's time. The entries add up to `run.wall_s`."""
+
+    name: str  # "startup", "warmup", "useful", "between_attempts", ..., or a finding's cause
+    seconds: float
+    share: float
+
+
+@dataclass(frozen=True)
+class Location:
+    location: str
+    phase: str
+    ms_per_step: float  # estimated from stack samples
+    samples: int
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One layer, or repeated blocks folded together (`blocks.*.mlp`). Means per sampled step."""
+
+    layer: str
+    kind: str | None
+    count: int
+    forward_ms: float | None
+    backward_ms: float | None
+    parameter_bytes: int
+    activation_bytes: int  # in the last sampled step
+    activation_peak_bytes: int
+    gradient_bytes: int
+    gradient_peak_bytes: int
+    optimizer_bytes: int
+
+
+@dataclass(frozen=True)
+class Layers:
+    total: Layer
+    by_time: tuple[Layer, ...]
+    by_memory: tuple[Layer, ...]
+
+
+@dataclass(frozen=True)
+class Summary:
+    schema: int
+    run: RunInfo
+    verdict: Finding
+    findings: tuple[Finding, ...]
+    step_time: StepTime
+    ranks: Ranks
+    memory: Memory
+    system: System | None
+    gpu: Gpu | None
+    ledger: tuple[LedgerEntry, ...]
+    locations: tuple[Location, ...]
+    layers: Layers | None
+    environment: dict[str, str]  # of the lowest rank of the last attempt
+    notes: tuple[str, ...]  # what was left out, and limits of the measurement
+
+
+def to_json(result: object) -> str:
+    """A result as JSON. NaN and infinity become null."""
+    return msgspec.json.format(msgspec.json.encode(result), indent=1).decode() + "\n"
+
+
+def to_dict(result: object) -> dict[str, Any]:
+    """Exactly what a reader of `to_json` gets."""
+    return msgspec.json.decode(msgspec.json.encode(result), type=dict[str, Any])

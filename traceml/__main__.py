@@ -1,0 +1,3 @@
+from traceml.cli import main
+
+main()

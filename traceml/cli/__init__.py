@@ -1,0 +1,63 @@
+"""The `traceml` command. Each command imports its work when it runs, which keeps `--help` fast."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import traceml
+from traceml.cli import analyze, dashboard, diff, export, importing, run, seal, sql
+from traceml.errors import TraceMLError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("run", cls=run.JobCommand)(run.run)
+app.command("watch", cls=run.JobCommand)(run.watch)
+app.command("deep", cls=run.JobCommand)(run.deep)
+app.command("analyze")(analyze.analyze)
+app.command("sql")(sql.sql)
+app.command("diff")(diff.diff)
+app.command("compare", short_help="Another name for diff.")(diff.diff)
+app.command("import")(importing.import_)
+app.command("export")(export.export)
+app.command("dashboard")(dashboard.dashboard)
+app.command("seal")(seal.seal)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(traceml.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Find out why PyTorch training is slow.
+
+    \b
+    Example:
+      traceml run train.py
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="traceml")
+    except TraceMLError as error:
+        from traceml.analyzer.render.plain import printable
+
+        print(f"traceml: {printable(str(error), newlines=True)}", file=sys.stderr)
+        sys.exit(2)
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough. Python would flush to it again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

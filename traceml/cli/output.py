@@ -1,0 +1,82 @@
+"""Where a command's result goes: standard output, or the files named by `-o`."""
+
+import sys
+from collections.abc import Callable, Mapping
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from traceml.errors import TraceMLError
+
+
+class ReportFormat(StrEnum):
+    text = "text"
+    json = "json"
+    markdown = "markdown"
+    html = "html"
+
+
+REPORT_EXTENSIONS = {
+    ".txt": "text",
+    ".json": "json",
+    ".md": "markdown",
+    ".markdown": "markdown",
+    ".html": "html",
+    ".htm": "html",
+}
+
+Outputs = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="Write to FILE, whose extension chooses the format. May be repeated.",
+    ),
+]
+Steps = Annotated[
+    str | None,
+    typer.Option(metavar="A:B", help="Only steps from A up to, but not including, B."),
+]
+
+
+def format_of(path: Path, chosen: str | None, extensions: Mapping[str, str]) -> str:
+    """The format for `-o path`: its extension's, or else the one given with `--format`."""
+    found = extensions.get(path.suffix.lower(), chosen)
+    if found is None:
+        raise TraceMLError(
+            f"Cannot tell the format of {path} from its extension. "
+            f"Use one of {', '.join(extensions)}, or give --format."
+        )
+    return found
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    from traceml.trace.layout import holds_recorded_data
+
+    if holds_recorded_data(path):
+        raise TraceMLError(f"{path} is among a run's recorded data. Write somewhere else.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    except OSError as error:
+        raise TraceMLError(f"Cannot write {path}: {error.strerror}.") from error
+    print(f"Wrote {path}", file=sys.stderr)
+
+
+def emit_report(
+    render: Callable[[str, bool], str], chosen: ReportFormat | None, outputs: list[Path] | None
+) -> None:
+    """Send a report to its files or, without any, to standard output.
+
+    `render` takes a format and whether colour is wanted.
+    """
+    from traceml.analyzer.render.terminal import wants_colour
+
+    formats = [(path, format_of(path, chosen, REPORT_EXTENSIONS)) for path in outputs or ()]
+    for path, name in formats:
+        write_file(path, render(name, False))
+    if not formats:
+        sys.stdout.write(render(chosen or "text", wants_colour(sys.stdout)))

@@ -1,0 +1,1 @@
+"""The on-disk format: all that the recorder and the analyzer share."""

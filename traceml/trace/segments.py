@@ -1,0 +1,59 @@
+"""Writes Parquet segments."""
+
+import os
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from traceml.trace.layout import aside
+from traceml.trace.schema import FORMAT_VERSION, TABLES
+
+VERSION_KEY = "traceml_format"
+# Small enough to bound a writer's memory and to let a range of steps skip the rest of a file.
+ROW_GROUP_ROWS = 65_536
+
+
+@cache
+def arrow_schema(table: str) -> pa.Schema:
+    return pa.schema([(name, pa.type_for_alias(kind)) for name, kind in TABLES[table].items()])
+
+
+def conform(table: str, rows: pa.Table) -> pa.Table:
+    """`rows` with the table's columns and types. Columns that it lacks are NULL."""
+    schema = arrow_schema(table)
+    given = dict(zip(rows.column_names, rows.columns, strict=True))
+    if unknown := given.keys() - set(schema.names):
+        raise ValueError(f"{table} has no column {sorted(unknown)}")
+    columns = [given.get(field.name, pa.nulls(len(rows), field.type)) for field in schema]
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def write_segment(path: Path, table: str, chunks: Iterable[pa.Table]) -> None:
+    """Write `chunks` to `path`, which appears whole or not at all."""
+    kinds = TABLES[table]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = aside(path)
+    try:
+        with temporary.open("wb") as file:
+            with pq.ParquetWriter(
+                file,
+                arrow_schema(table),
+                compression="zstd",
+                use_dictionary=[name for name, kind in kinds.items() if kind == "string"],
+                column_encoding={
+                    name: "DELTA_BINARY_PACKED" for name, kind in kinds.items() if "int" in kind
+                },
+                write_statistics=[name for name in ("attempt", "rank", "step") if name in kinds],
+                store_schema=False,
+            ) as writer:
+                writer.add_key_value_metadata({VERSION_KEY: str(FORMAT_VERSION)})
+                for chunk in chunks:
+                    writer.write_table(conform(table, chunk), ROW_GROUP_ROWS)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
