@@ -1,0 +1,87 @@
+"""The text card. Without colour it adds nothing but ASCII, so that any log can hold it."""
+
+import sys
+
+from rich.cells import cell_len, chop_cells
+
+from traceml.analyzer.render import wording
+from traceml.analyzer.render.palette import PHASE_COLOURS, SEVERITY_COLOURS, paint
+from traceml.analyzer.render.plain import duration, percent, printable
+from traceml.analyzer.result import Finding, Summary
+
+WIDTH = 80
+_LABEL = 10
+_NAME = 14
+_BAR = 30
+_MOST_USER_PHASES = 6
+
+
+def card(summary: Summary, colour: bool = False) -> str:
+    blocks = colour and (sys.stdout.encoding or "").lower().startswith("utf")
+    lines = _labelled("TraceML", [f"{summary.run.name}: {wording.run_line(summary)}"], colour)
+    lines.append(paint(("─" if blocks else "-") * WIDTH, dim=colour))
+    lines += _finding("Verdict", summary.verdict, colour)
+    for finding in summary.findings[1:]:
+        lines += ["", *_finding("Also", finding, colour)]
+    if step := wording.step_line(summary):
+        lines += ["", *_labelled("Step", [step], colour)]
+        lines += _phases(summary, colour, "▇" if blocks else "#")
+    if facts := wording.facts(summary):
+        lines.append("")
+    for label, texts in facts.items():
+        lines += _labelled(label, texts, colour)
+    return "\n".join(lines) + "\n"
+
+
+def wrap(text: str, width: int, hang: str = "") -> list[str]:
+    """Lines of at most `width` cells, of which a CJK character takes two."""
+    lines = [""]
+    for word in printable(text).split():
+        for piece in chop_cells(word, width - len(hang)):
+            if not lines[-1]:
+                lines[-1] = piece
+            elif cell_len(lines[-1]) + 1 + cell_len(piece) <= width:
+                lines[-1] += f" {piece}"
+            else:
+                lines.append(hang + piece)
+    return lines
+
+
+def _labelled(label: str, texts: list[str], colour: bool) -> list[str]:
+    hang = "  " if len(texts) > 1 else ""
+    first, *rest = (line for text in texts for line in wrap(text, WIDTH - _LABEL, hang))
+    head = paint(label, bold=colour) + " " * (_LABEL - len(label))
+    return [head + first, *(" " * _LABEL + line for line in rest)]
+
+
+def _finding(label: str, finding: Finding, colour: bool) -> list[str]:
+    severity = "" if finding.severity == "info" else f" ({finding.severity})"
+    qualifier = wording.qualifier(finding)
+    status = finding.status + severity
+    lines = _labelled(label, [f"{status}: {qualifier}" if qualifier else status], colour)
+    if colour:
+        painted = paint(status, SEVERITY_COLOURS[finding.severity], bold=True)
+        lines[0] = lines[0].replace(status, painted, 1)
+    is_verdict = label == "Verdict"
+    for name, text in wording.explanation(finding):
+        # What is merely good to know gets its reason and no more.
+        if is_verdict or finding.severity != "info" or name == "Why":
+            lines += _labelled(name if is_verdict else f"  {name}", [text], colour and is_verdict)
+    return lines
+
+
+def _phases(summary: Summary, colour: bool, block: str) -> list[str]:
+    lines = []
+    for name, time in wording.shown_phases(summary).items():
+        bar = block * round(min(time.share, 1) * _BAR)
+        figures = f"{duration(time.mean_ms):>9} {percent(time.share):>5}"
+        painted = paint(bar, PHASE_COLOURS[name] if colour else None)
+        lines.append(f"{'':{_LABEL}}{name:{_NAME}}{figures}  {painted}".rstrip())
+    own = sorted(summary.step_time.user_phases_ms.items(), key=lambda item: -item[1])
+    for name, ms in own[:_MOST_USER_PHASES]:
+        label = wrap(name, WIDTH - _LABEL - 16)[0]
+        pad = " " * (_NAME - 2 - cell_len(label))
+        lines.append(f"{'':{_LABEL + 2}}{label}{pad} {duration(ms):>8}")
+    if rest := own[_MOST_USER_PHASES:]:
+        lines.append(f"{'':{_LABEL + 2}}and {len(rest):,} more")
+    return lines
