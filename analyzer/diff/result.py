@@ -1,0 +1,158 @@
+"""The result of a diff, which every format renders.
+
+The fields of `Diff` are JSON keys, and so a promise. A change is head against base: +10 is a tenth
+more. With repeats, times are means over the runs, and tails are medians.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from traceml.analyzer.result import Finding, Summary
+
+SCHEMA_VERSION = 1
+
+Verdict = Literal["REGRESSION", "IMPROVEMENT", "NO CHANGE", "INCONCLUSIVE"]
+Interval = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    runs: int
+    steps: int  # compared, in a typical run
+    ranks: int
+
+
+@dataclass(frozen=True)
+class Tails:
+    p50_ms: float
+    p99_ms: float
+    max_ms: float
+
+
+@dataclass(frozen=True)
+class StepChange:
+    base_ms: float | None
+    head_ms: float | None
+    change_pct: float | None
+    interval_pct: Interval | None  # 95% confidence, noise floor included
+    noise_floor_pct: float
+    base_tails: Tails | None
+    head_tails: Tails | None
+
+
+@dataclass(frozen=True)
+class PhaseChange:
+    base_ms: float
+    head_ms: float
+    delta_ms: float
+    base_tails: Tails | None = None
+    head_tails: Tails | None = None
+
+
+@dataclass(frozen=True)
+class Throughput:
+    unit: Literal["samples", "tokens"]
+    base_per_s: float
+    head_per_s: float
+    change_pct: float
+    interval_pct: Interval | None
+
+
+@dataclass(frozen=True)
+class MemoryChange:
+    """Peaks."""
+
+    base_bytes: int
+    head_bytes: int
+    change_pct: float
+    interval_pct: Interval
+
+
+@dataclass(frozen=True)
+class Pair:
+    base: float
+    head: float
+
+
+@dataclass(frozen=True)
+class Statuses:
+    base: str
+    head: str
+
+
+@dataclass(frozen=True)
+class FindingChanges:
+    came: tuple[Finding, ...]
+    went: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class LocationChange:
+    """Time per step in one function, estimated from stack samples."""
+
+    location: str
+    phase: str
+    base_ms: float
+    head_ms: float
+
+
+@dataclass(frozen=True)
+class LayerChange:
+    """Forward and backward time, and bytes of parameters, activations, gradients and state."""
+
+    layer: str
+    base_ms: float
+    head_ms: float
+    base_bytes: int
+    head_bytes: int
+
+
+@dataclass(frozen=True)
+class Setting:
+    key: str
+    base: str | None
+    head: str | None
+
+
+@dataclass(frozen=True)
+class Gate:
+    measure: Literal["time", "memory"]
+    limit_pct: float
+    outcome: Literal["passed", "failed", "undecided"]
+    why: str
+
+
+@dataclass(frozen=True)
+class Diff:
+    schema: int
+    verdict: Verdict
+    why: str  # a few sentences: how much, how sure, and where
+    basis: Literal["step_time", "throughput"]  # what the verdict and the gate judge
+    base: Side
+    head: Side
+    step_time: StepChange
+    throughput: Throughput | None
+    phases: dict[str, PhaseChange]  # the deltas add up to the change; empty if phases are unknown
+    cause: str | None
+    moved_ms: float  # per step, lost by some phases and gained by others
+    user_phases: dict[str, PhaseChange]  # parts of `other`
+    diagnosis: Statuses
+    findings: FindingChanges
+    locations: tuple[LocationChange, ...]  # those that changed, the largest change first
+    layers: tuple[LayerChange, ...]  # likewise
+    memory: dict[str, MemoryChange]  # "process", "workers" and "gpu", where both sides know them
+    skew_pct: Pair | None  # of the worst rank over the median rank
+    startup_s: Pair | None  # start-up and warm-up
+    environment: tuple[Setting, ...]  # only what differs
+    gates: tuple[Gate, ...]
+    notes: tuple[str, ...]  # what the verdict rests on, and what was left out
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A diff, and the most typical run of each side, whose `step_time.blocks` can be drawn."""
+
+    diff: Diff
+    base: Summary
+    head: Summary
