@@ -1,0 +1,47 @@
+"""What the bootstrap does inside a job's process, once it has imported torch or a framework."""
+
+import os
+import sys
+from pathlib import Path
+
+# Programs that import torch only to start the processes that train.
+_AGENTS = {
+    "accelerate",
+    "accelerate-launch",
+    "accelerate.commands.accelerate_cli",
+    "accelerate.commands.launch",
+    "deepspeed",
+    "deepspeed.launcher.launch",
+    "fabric",
+    "torch.distributed.launch",
+    "torch.distributed.run",
+    "torchrun",
+}
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+
+
+def on_import(module: str) -> None:
+    watching = os.environ.get("_TRACEML_MODE") == "watch"
+    if module == "torch" and (not watching or _claim_rank()):
+        from traceml.recorder.session import attach
+
+        attach()
+
+
+def _claim_rank() -> bool:
+    """Whether `watch` records this process. Without hooks it cannot wait to see who trains.
+
+    Loader workers, compile workers and the like inherit their parent's rank, and its claim too.
+    """
+    rank = ",".join(os.environ.get(name, "") for name in _RANK_VARIABLES)
+    if _program() in _AGENTS or os.environ.get("_TRACEML_WATCHED") == rank:
+        return False
+    os.environ["_TRACEML_WATCHED"] = rank
+    return True
+
+
+def _program() -> str:
+    """The module after `python -m`, or the script's file name."""
+    # While Python imports the packages above a `-m` module, sys.argv[0] is just "-m".
+    word = sys.orig_argv[-len(sys.argv)] if len(sys.argv) <= len(sys.orig_argv) else sys.argv[0]
+    return Path(word.removeprefix("-m")).name

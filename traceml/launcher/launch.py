@@ -1,0 +1,184 @@
+"""One `traceml run`, from start to end. No failure of ours may stop the job or change its code."""
+
+import dataclasses
+import itertools
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from traceml.launcher.processes import handling_signals, run_processes, worker_environments
+from traceml.trace.layout import LaunchInfo, write_info
+
+BOOTSTRAP = Path(__file__).with_name("bootstrap")
+RUNS_FOLDER = Path("traceml_runs")
+# A file system that takes longer than this over one small file is hung.
+_FOLDER_TIMEOUT_S = 20.0
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Job:
+    command: Sequence[str]
+    recorder: str  # "auto", "watch" or "deep"
+    view: str  # "cli", "summary" or "dashboard"
+    workers: int | None
+    run_dir: Path | None
+    tags: Mapping[str, str]
+    disabled: bool
+
+
+def launch(job: Job) -> int:
+    """Run the job and report on it. Returns its exit code, negative for a signal."""
+    info = LaunchInfo(f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}", _now_us())
+    run_dir = None
+    if not job.disabled:
+        run_dir = _on_disk(lambda: _open_run(job, info), "running the job without recording")
+    if run_dir is None:
+        return _run(job, {"TRACEML_DISABLED": "1"})
+
+    _say(f"recording to {_shown(run_dir)}")
+    with _live_view(job.view, run_dir):
+        code = _run(job, _recorder_environment(job, run_dir, info.id))
+    with handling_signals(lambda _: None):
+        ended = dataclasses.replace(info, end_us=_now_us(), exit_code=code)
+        if _on_disk(lambda: _write_launch(run_dir, ended), "there is no summary"):
+            _report(run_dir, info.id)
+    return code
+
+
+def _run(job: Job, variables: Mapping[str, str]) -> int:
+    workers = worker_environments(job.workers) if job.workers else [{}]
+    return run_processes(job.command, [{**os.environ, **variables, **own} for own in workers])
+
+
+def _recorder_environment(job: Job, run_dir: Path, launch_id: str) -> dict[str, str]:
+    return {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(BOOTSTRAP), os.environ.get("PYTHONPATH")])),
+        "TRACEML_RUN_DIR": str(run_dir),
+        "_TRACEML_MODE": job.recorder,
+        "_TRACEML_LAUNCH": launch_id,
+        "_TRACEML_TAGS": json.dumps(dict(job.tags)),
+    }
+
+
+def _open_run(job: Job, info: LaunchInfo) -> Path:
+    return _write_launch((job.run_dir or _new_run_dir(job.command)).absolute(), info)
+
+
+def _write_launch(run_dir: Path, info: LaunchInfo) -> Path:
+    write_info(run_dir, info)
+    return run_dir
+
+
+def _new_run_dir(command: Sequence[str]) -> Path:
+    """A directory that no other job has, even one started in the same second."""
+    RUNS_FOLDER.mkdir(exist_ok=True)
+    name = f"{_job_name(command)}-{time.strftime('%Y%m%d-%H%M%S')}"
+    suffixes = (f"-{number}" for number in itertools.count(2))
+    path = RUNS_FOLDER / name
+    while True:
+        try:
+            path.mkdir()
+        except FileExistsError:
+            path = RUNS_FOLDER / (name + next(suffixes))
+        else:
+            return path
+
+
+def _job_name(command: Sequence[str]) -> str:
+    """The script in a command, or else its `-m` module, or else its program."""
+    scripts = [Path(word).stem for word in command if word.endswith((".py", ".sh"))]
+    modules = [word for flag, word in itertools.pairwise(command) if flag == "-m"]
+    name = [*scripts, *modules, Path(command[0]).name][0]
+    return re.sub(r"[^\w.-]+", "_", name)[:80]
+
+
+def _on_disk(work: Callable[[], T], otherwise: str) -> T | None:
+    """The result of `work`, or None and a warning if the run's folder fails or hangs."""
+    results: list[T] = []
+    errors: list[OSError] = []
+
+    def attempt() -> None:
+        try:
+            results.append(work())
+        except OSError as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=attempt, daemon=True)
+    thread.start()
+    thread.join(_FOLDER_TIMEOUT_S)
+    if results:
+        return results[0]
+    reason = errors[0] if errors else f"no answer in {_FOLDER_TIMEOUT_S:.0f} s"
+    _say(f"cannot write to the run directory ({reason}); {otherwise}. Choose one with --run-dir.")
+    return None
+
+
+@contextmanager
+def _live_view(view: str, run_dir: Path) -> Iterator[None]:
+    """The views run in processes of their own. This guards the little that they do in ours."""
+    views = ExitStack()
+    with _guarded("the live view did not start"):
+        if view == "cli":
+            from traceml.analyzer.follow import panel
+
+            views.enter_context(panel(run_dir))
+        elif view == "dashboard":
+            from traceml.analyzer.dashboard import alongside
+
+            views.enter_context(alongside(run_dir))
+    try:
+        yield
+    finally:
+        with handling_signals(lambda _: None), _guarded("the live view did not end cleanly"):
+            views.close()
+
+
+@contextmanager
+def _guarded(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001 - the job must run, and keep its exit code
+        _say(f"{what}: {error}")
+
+
+def _report(run_dir: Path, launch_id: str) -> None:
+    """In a process of its own, so that not even running out of memory costs the job's exit code."""
+    command = [sys.executable, "-P", "-m", "traceml.launcher.report", str(run_dir), launch_id]
+    try:
+        with (
+            subprocess.Popen(command, stdin=subprocess.DEVNULL) as process,
+            handling_signals(lambda number: number == signal.SIGTERM and process.terminate()),
+        ):
+            failed = process.wait() != 0
+    except OSError:
+        failed = True
+    if failed:
+        _say(f"the summary was not finished. To try again: traceml analyze {_shown(run_dir)}")
+
+
+def _shown(path: Path) -> Path:
+    with suppress(ValueError, OSError):
+        return path.relative_to(Path.cwd())
+    return path
+
+
+def _say(message: str) -> None:
+    # Unbuffered: text that a closed pipe refused would fail again at exit, and change our code.
+    with suppress(OSError):
+        os.write(2, os.fsencode(f"traceml: {message}\n"))
+
+
+def _now_us() -> int:
+    return time.time_ns() // 1000
