@@ -1,0 +1,223 @@
+"""Collects a journal's rows in compact columns, and turns them into the schema's tables.
+
+This runs inside training processes, so it keeps no Python object per row, and it builds Arrow
+arrays from buffers: `pyarrow.array` would import pandas, which costs 50 MB.
+"""
+
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate, chain
+from typing import TYPE_CHECKING, Any
+
+from traceml.trace.schema import PHASES, TABLES, TIMINGS
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+# What the training thread appends, in this order. Other rows have their table's own columns.
+_RECORDED = {
+    "steps": {
+        "step": "int64",
+        "start_ns": "int64",
+        "phases_ns": "phases",
+        "watched": "int32",  # bit i is set if PHASES[i] was watched
+        "error": "bool",
+        "samples": "int64",
+        "tokens": "int64",
+        "global_step": "int64",
+        "epoch": "int32",
+        "epoch_start": "bool",
+        "batches": "int32",
+        "collectives": "int32",
+    },
+    "device": {
+        "step": "int64",
+        "phases_ns": "phases",
+        "caught_up_forward": "bool",
+        "caught_up_backward": "bool",
+        "gpu_allocated_bytes": "int64",
+        "gpu_reserved_bytes": "int64",
+        "gpu_peak_bytes": "int64",
+        "gpu_alloc_retries": "int64",
+    },
+}
+_TYPECODES = {"int32": "i", "bool": "b", "float32": "d", "float64": "d"}
+_NO_PHASES = (0,) * len(PHASES)
+
+
+def row_columns(kind: str) -> dict[str, str]:
+    """The name and type of each value in a journal's rows of this kind."""
+    if kind in _RECORDED:
+        return _RECORDED[kind]
+    return {name: value for name, value in TABLES[kind].items() if name not in ("attempt", "rank")}
+
+
+class _Column:
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+        self.values: Any = [] if kind == "string" else array(_TYPECODES.get(kind, "q"))
+        self.valid = bytearray()
+
+    def extend(self, values: Sequence[Any]) -> None:
+        if None in values:
+            self.valid.extend([value is not None for value in values])
+            blank = {"string": "", "phases": _NO_PHASES}.get(self.kind, 0)
+            values = [blank if value is None else value for value in values]
+        else:
+            self.valid += b"\x01" * len(values)
+        self.values += self._pack(chain.from_iterable(values) if self.kind == "phases" else values)
+
+    def _pack(self, values: Any) -> Any:
+        return values if self.kind == "string" else array(self.values.typecode, list(values))
+
+    def read(self) -> tuple[Any, Any]:
+        """Copies of the values and of their validity, as NumPy arrays where they are numbers."""
+        import numpy as np
+
+        values = self.values if self.kind == "string" else np.array(self.values)
+        if self.kind == "phases":
+            values = values.reshape(-1, len(PHASES))
+        return values, np.array(self.valid, dtype=bool)
+
+
+class PendingTables:
+    def __init__(self) -> None:
+        self._kinds: dict[str, dict[str, _Column]] = {}
+        self._environment: dict[str, str | None] = {}  # the last value of a key wins
+        self._epoch_ns = _Column("int64")
+        self._rss_bytes = _Column("int64")
+
+    def count(self, kind: str) -> int:
+        return len(next(iter(self._kinds[kind].values())).valid) if kind in self._kinds else 0
+
+    def add(self, kind: str, rows: Sequence[Any]) -> None:
+        if kind == "environment":
+            self._environment.update(rows)
+        elif rows:
+            if kind not in self._kinds:
+                self._kinds[kind] = {n: _Column(value) for n, value in row_columns(kind).items()}
+            transposed = zip(*rows, strict=True)
+            for column, values in zip(self._kinds[kind].values(), transposed, strict=True):
+                column.extend(values)
+
+    def add_steps(self, rows: Sequence[Any], epoch_ns: int, rss_bytes: int | None) -> None:
+        self.add("steps", rows)
+        self._epoch_ns.extend([epoch_ns] * len(rows))
+        self._rss_bytes.extend([rss_bytes] * len(rows))
+
+    def to_arrow(self, attempt: int, rank: int) -> "dict[str, pa.Table]":
+        tables = {
+            kind: _table(
+                kind, attempt, rank, self._steps() if kind == "steps" else self._read(kind)
+            )
+            for kind in self._kinds
+            if kind != "device"
+        }
+        if self._environment:
+            tables["environment"] = environment_table(attempt, rank, self._environment)
+        return tables
+
+    def _read(self, kind: str) -> dict[str, tuple[Any, Any]]:
+        return {name: column.read() for name, column in self._kinds[kind].items()}
+
+    def _steps(self) -> dict[str, tuple[Any, Any]]:
+        import numpy as np
+
+        columns = self._read("steps")
+        start_ns = columns.pop("start_ns")[0] + self._epoch_ns.read()[0]
+        watched, everywhere = columns.pop("watched")
+        status = ["error" if error else "ok" for error in columns.pop("error")[0].tolist()]
+        host = _timings(start_ns, columns.pop("phases_ns")[0], watched)
+        columns |= {
+            "start_us": (start_ns // 1000, everywhere),
+            "status": (status, everywhere),
+            "rss_bytes": self._rss_bytes.read(),
+            "clock": (["host"] * len(status), everywhere),
+            **host,
+        }
+        if "device" in self._kinds:
+            late = _align(self._read("device"), columns["step"][0])
+            device_ns, timed = late.pop("phases_ns")
+            columns |= late
+            columns["clock"] = (["device" if on else "host" for on in timed.tolist()], everywhere)
+            for name, (us, valid) in _timings(start_ns, device_ns, watched).items():
+                host_us, host_valid = host[name]
+                columns[name] = np.where(timed, us, host_us), np.where(timed, valid, host_valid)
+                columns[f"host_{name}"] = host_us, host_valid & timed
+        return columns
+
+
+def _timings(start_ns: Any, phases_ns: Any, watched: Any) -> dict[str, tuple[Any, Any]]:
+    """Rounds the boundaries between phases and not their lengths, so that they still add up."""
+    import numpy as np
+
+    edge_ns = start_ns
+    timings = []
+    for index in range(len(PHASES)):
+        ns = phases_ns[:, index]
+        us = (edge_ns + ns) // 1000 - edge_ns // 1000
+        timings.append((us, (ns != 0) | (watched >> index & 1 == 1)))
+        edge_ns = edge_ns + ns
+    wall = edge_ns // 1000 - start_ns // 1000, np.ones(len(start_ns), dtype=bool)
+    return {f"{name}_us": pair for name, pair in zip(TIMINGS, [wall, *timings], strict=True)}
+
+
+def _align(device: dict[str, tuple[Any, Any]], steps: Any) -> dict[str, tuple[Any, Any]]:
+    """The device's readings, in the order of `steps`. The last reading of a step wins."""
+    import numpy as np
+
+    wanted = device.pop("step")[0]
+    order = np.argsort(steps, kind="stable")
+    rows = order[np.searchsorted(steps[order], wanted).clip(max=len(steps) - 1)]
+    found = steps[rows] == wanted
+    aligned = {}
+    for name, (values, valid) in device.items():
+        placed = np.zeros((len(steps), *values.shape[1:]), dtype=values.dtype)
+        present = np.zeros(len(steps), dtype=bool)
+        placed[rows[found & valid]] = values[found & valid]
+        present[rows[found & valid]] = True
+        aligned[name] = placed, present
+    return aligned
+
+
+def environment_table(attempt: int, rank: int, settings: dict[str, str | None]) -> "pa.Table":
+    key, value = _Column("string"), _Column("string")
+    key.extend(sorted(settings))
+    value.extend([settings[name] for name in key.values])
+    return _table("environment", attempt, rank, {"key": key.read(), "value": value.read()})
+
+
+def _table(table: str, attempt: int, rank: int, columns: dict[str, tuple[Any, Any]]) -> "pa.Table":
+    import numpy as np
+    import pyarrow as pa
+
+    from traceml.trace.segments import arrow_schema
+
+    rows = len(next(iter(columns.values()))[1])
+    everywhere = np.ones(rows, dtype=bool)
+    columns |= {
+        "attempt": (np.full(rows, attempt), everywhere),
+        "rank": (np.full(rows, rank), everywhere),
+    }
+    blank = pa.py_buffer(bytes(8 * (rows + 1)))  # shared by all the columns that are NULL
+    arrays = []
+    for name, kind in TABLES[table].items():
+        if name in columns:
+            buffers = [pa.py_buffer(part) for part in _buffers(kind, *columns.pop(name))]
+        else:
+            buffers = [blank] * (3 if kind == "string" else 2)
+        arrays.append(pa.Array.from_buffers(pa.type_for_alias(kind), rows, buffers))
+    return pa.Table.from_arrays(arrays, schema=arrow_schema(table))
+
+
+def _buffers(kind: str, values: Any, valid: Any) -> list[Any]:
+    import numpy as np
+
+    validity = np.packbits(valid, bitorder="little")
+    if kind == "string":
+        encoded = list(map(str.encode, values))
+        return [validity, array("i", accumulate(map(len, encoded), initial=0)), b"".join(encoded)]
+    if kind == "bool":
+        return [validity, np.packbits(values, bitorder="little")]
+    with np.errstate(all="ignore"):  # a number too large for 32 bits becomes infinite
+        return [validity, np.ascontiguousarray(values, dtype=kind)]
