@@ -1,0 +1,47 @@
+"""Turns torch.profiler traces and step tables into ordinary runs."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from traceml.analyzer.importers.files import Kind, find_files, is_importable, kind_of
+from traceml.analyzer.importers.staging import staged
+from traceml.analyzer.render.terminal import progress
+from traceml.errors import TraceMLError
+from traceml.trace.layout import RankInfo, write_info
+
+__all__ = ["import_run", "is_importable"]
+
+
+def import_run(
+    sources: Sequence[str | Path],
+    destination: Path,
+    *,
+    columns: Mapping[str, str] | None = None,
+    decimal: str | None = None,
+) -> list[RankInfo]:
+    """Write local files, or folders of them, as one run, which appears whole or not at all.
+
+    `destination` must be new or an empty folder. `columns` maps our column names to a table's
+    own, and `decimal` is the table's decimal mark where that cannot be told.
+    """
+    files = [file for source in sources for file in find_files(Path(source))]
+    traces = [file for file in files if kind_of(file) is Kind.TRACE]
+    if traces and len(traces) < len(files):
+        table = next(file for file in files if file not in traces)
+        raise TraceMLError(
+            f"{traces[0]} is a profiler trace and {table} is a step table. Import them separately."
+        )
+    if traces and (columns or decimal):
+        raise TraceMLError(f"--column and --decimal are for step tables; {traces[0]} is a trace.")
+    with staged(destination) as folder, progress("Importing") as advance:
+        if traces:
+            from traceml.analyzer.importers.profiler import import_traces
+
+            ranks = import_traces(traces, folder, advance)
+        else:
+            from traceml.analyzer.importers.table import import_tables
+
+            ranks = import_tables(files, folder, columns or {}, decimal, advance)
+        for info in ranks:
+            write_info(folder, info)
+    return ranks

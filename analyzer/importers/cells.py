@@ -1,0 +1,177 @@
+"""Turns a table's cells into typed values, or says which cell cannot be read and why."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import polars as pl
+
+from traceml.analyzer.importers.columns import ELAPSED, KINDS, Column
+from traceml.analyzer.importers.sheets import ROW, Sheet
+from traceml.analyzer.importers.staging import TYPES
+from traceml.errors import TraceMLError
+
+_BLANKS = ["", "-", "–", "—", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"]  # noqa: RUF001
+_BOOLEANS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), False),
+}
+_CHOICES = {"clock": ["host", "device"], "status": ["ok", "error", "open"]}
+_CLOCKS = (ELAPSED, "start_us")
+# No step lasts a month, and sums of such times cannot overflow.
+_MAX_TIME_US = 30 * 86_400 * 10**6
+_LARGEST = {"attempt": 10**9 - 1, "rank": 10**9 - 1, "int32": 2**31 - 1, "int64": 2**53}
+_TIMESTAMP = r"^\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d"
+
+
+def refuse(
+    sheet: Sheet, rows: pl.DataFrame, wrong: pl.Expr, why: Callable[[dict[str, Any]], str]
+) -> None:
+    """Raise for the first of `rows` that is `wrong`, if any is."""
+    if not rows.select(wrong.any()).item():
+        return
+    found = rows.filter(wrong)
+    row = found.row(0, named=True)
+    step = f" (step {row['step']})" if isinstance(row.get("step"), int) else ""
+    more = f" {len(found) - 1:,} later rows are alike." if len(found) > 2 else ""
+    raise TraceMLError(f"{sheet.place(row[ROW])}{step}: {why(row)}{more}")
+
+
+def cleaned(cells: pl.Expr) -> pl.Expr:
+    """Text without its padding, and NULL where it stands for nothing."""
+    text = cells.str.strip_chars().str.strip_chars("\u200b\ufeff")
+    return pl.when(~text.str.to_lowercase().is_in(_BLANKS)).then(text)
+
+
+def _number_pattern(decimal: str) -> str:
+    """A number with this decimal mark, and perhaps a separator between its thousands."""
+    other = "," if decimal == "." else "."
+    whole = rf"([0-9]+|[1-9][0-9]{{0,2}}([{other}'’\s][0-9]{{3}})+)"  # noqa: RUF001
+    return rf"^[-+−]?({whole}([{decimal}][0-9]*)?|[{decimal}][0-9]+)([eE][-+]?[0-9]+)?$"  # noqa: RUF001
+
+
+def decimal_mark(sheet: Sheet, columns: Mapping[str, Column]) -> str:
+    """The decimal mark of a table: that of the first number that can be read in only one way."""
+    texts = [
+        column.header
+        for column in columns.values()
+        if "int" in KINDS[column.name] and sheet.cells.schema[column.header] == pl.String
+    ]
+    if not texts:
+        return "."
+    value = pl.col("value")
+    cells = sheet.cells.select(ROW, *texts).unpivot(index=ROW, variable_name="header")
+    cells = cells.with_columns(value.str.strip_chars()).sort(ROW, maintain_order=True)
+    marked = cells.filter(value.str.contains("[.,]")).with_columns(
+        point=value.str.contains(_number_pattern(".")),
+        comma=value.str.contains(_number_pattern(",")),
+    )
+    telling = marked.filter(pl.col("point") != pl.col("comma"))
+    if len(telling):
+        return "." if telling["point"][0] else ","
+    # All that is left looks like 1,234 or 1.234.
+    unclear = marked.filter("point")
+    if unclear.is_empty():
+        return "."
+    mark = "," if "," in unclear["value"][0] else "."
+    # 987 above 1,012 suggests thousands. Otherwise, go by what the file's dialect is used with.
+    alike = cells.filter(pl.col("header").is_in(unclear["header"].unique().to_list()))
+    mixed = alike["value"].str.contains("^[1-9][0-9]{0,2}$").any()
+    if (mark == "." and sheet.delimiter != ";") or (sheet.delimiter == ";" and not mixed):
+        return mark
+    number, header, text = unclear.row(0)[:3]
+    raise TraceMLError(
+        f"{sheet.place(number)}: {header} is {text!r}, which is ambiguous: it may be "
+        f"{text.replace(mark, '')} or {text.replace(mark, '.')}. Name the decimal mark with "
+        "`traceml import --decimal .` or `--decimal ,`."
+    )
+
+
+def typed(sheet: Sheet, columns: Mapping[str, Column], decimal: str) -> pl.DataFrame:
+    """ROW and the table's columns, with the names, types and units of the stored table."""
+    rows = sheet.cells.select(ROW)
+    for column in sorted(columns.values(), key=lambda column: column.name != "step"):
+        cells = sheet.cells[column.header]
+        if cells.dtype.is_nested() or cells.dtype in (pl.Binary, pl.Object):
+            raise TraceMLError(
+                f"{sheet.path}: {column.header} holds {cells.dtype}, not one value for each row."
+            )
+        given = rows.select(pl.col(ROW, "^step$"), cell=cells)
+        if "int" in KINDS[column.name]:
+            values = _numbers(sheet, given, column, decimal)
+        else:
+            values = _words(sheet, given, column)
+        rows = rows.with_columns(values.cast(TYPES[KINDS[column.name]]).alias(column.name))
+    return rows
+
+
+def _words(sheet: Sheet, rows: pl.DataFrame, column: Column) -> pl.Series:
+    if KINDS[column.name] == "bool" and rows["cell"].dtype == pl.Boolean:
+        return rows["cell"]
+    allowed = list(_BOOLEANS) if KINDS[column.name] == "bool" else _CHOICES.get(column.name)
+    text = pl.col("cell").cast(pl.String)
+    if allowed is None:
+        return rows.select(text.str.strip_chars().replace("", None)).to_series()
+    if not rows.select(text.is_in(allowed).all()).item():
+        text = cleaned(text).str.to_lowercase()
+        expected = " or ".join(_CHOICES.get(column.name, ["true", "false"]))
+        refuse(
+            sheet,
+            rows,
+            ~text.is_in(allowed),
+            lambda row: f"{column.header} is {str(row['cell'])[:60]!r}; it must be {expected}.",
+        )
+    words = rows.select(text).to_series()
+    return words if column.name in _CHOICES else words.replace_strict(_BOOLEANS, default=None)
+
+
+def _numbers(sheet: Sheet, rows: pl.DataFrame, column: Column, decimal: str) -> pl.Series:
+    cell, value = pl.col("cell"), pl.col("value")
+    kind = rows["cell"].dtype
+
+    def check(wrong: pl.Expr, problem: str) -> None:
+        refuse(
+            sheet,
+            rows,
+            wrong,
+            lambda row: f"{column.header} is {str(row['cell'])[:60]!r}, {problem}",
+        )
+
+    if kind == pl.String:
+        rows = rows.with_columns(cleaned(cell))
+        if column.name in _CLOCKS and rows["cell"].str.contains(_TIMESTAMP).any():
+            rows = rows.with_columns(value=_timestamps(cell))
+            check(cell.is_not_null() & value.is_null(), "which is not an ISO 8601 time.")
+            return rows["value"]
+        digits = cell.str.replace_all(rf"[^-+−0-9eE{decimal}]", "")  # noqa: RUF001
+        digits = digits.str.replace_many([decimal, "−"], [".", "-"])  # noqa: RUF001
+        check(
+            ~cell.str.contains(_number_pattern(decimal)),
+            f"which is not a number with {decimal!r} as its decimal mark. Correct or delete it.",
+        )
+        number = digits.cast(pl.Float64)
+    elif kind == pl.Duration and column.scale or kind == pl.Datetime and column.name in _CLOCKS:
+        number = cell.dt.total_microseconds() if kind == pl.Duration else cell.dt.epoch("us")
+        column = Column(column.name, column.header, 1.0, column.mapped)
+    elif kind.is_numeric() or kind == pl.Null:
+        number = cell.cast(pl.Float64).fill_nan(None)
+    else:
+        raise TraceMLError(f"{sheet.path}: {column.header} holds {kind}, not numbers.")
+    rows = rows.with_columns(value=number * (column.scale or 1.0))
+    check(value < 0, "which is negative. Correct or delete the row.")
+    if column.scale and column.name not in _CLOCKS:
+        check(value > _MAX_TIME_US, "which is over 30 days. Check the column's unit.")
+    else:
+        largest = _LARGEST.get(column.name, _LARGEST[KINDS[column.name]])
+        check(value > largest, "which is too large.")
+    if column.name in ("attempt", "rank", "step") and not kind.is_integer():
+        check(value != value.floor(), "which is not a whole number.")
+    # A fractional epoch is still the epoch that it is in.
+    return rows["value"].floor() if column.name == "epoch" else rows["value"].round()
+
+
+def _timestamps(text: pl.Expr) -> pl.Expr:
+    iso = text.str.replace(" ", "T").str.replace("(Z| UTC)$", "+00:00")
+    return pl.coalesce(
+        iso.str.to_datetime(f"%Y-%m-%dT%H:%M:%S%.f{zone}", strict=False).dt.epoch("us")
+        for zone in ("", "%#z")
+    )

@@ -1,0 +1,68 @@
+"""Writes an imported run aside, and renames it into place once it is whole."""
+
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import polars as pl
+
+from traceml.errors import TraceMLError
+from traceml.trace.layout import holds_recorded_data
+from traceml.trace.schema import FORMAT_VERSION, TABLES
+
+TYPES: dict[str, type[pl.DataType]] = {
+    "int32": pl.Int32,
+    "int64": pl.Int64,
+    "float32": pl.Float32,
+    "float64": pl.Float64,
+    "bool": pl.Boolean,
+    "string": pl.String,
+}
+
+
+@contextmanager
+def staged(destination: Path) -> Iterator[Path]:
+    """A folder to fill, which becomes `destination` unless the block raises."""
+    folder = None
+    try:
+        target = destination.resolve()
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise TraceMLError(
+                f"{destination} already exists, and an import overwrites nothing. "
+                "Give -o a new folder."
+            )
+        if holds_recorded_data(target):
+            raise TraceMLError(f"{destination} is among a run's recorded data. Choose another -o.")
+        nearest = next(parent for parent in target.parents if parent.exists())
+        folder = nearest / f".import.{uuid.uuid4().hex}.tmp"
+        folder.mkdir()
+        yield folder
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # This fails if someone else has filled the destination meanwhile.
+        folder.rename(target)
+    except OSError as error:
+        raise TraceMLError(f"Cannot write {destination}: {error.strerror or error}.") from error
+    finally:
+        if folder is not None:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def write_rows(folder: Path, table: str, number: int, rows: pl.DataFrame) -> None:
+    """Write one file of a table. Columns that `rows` lacks are NULL.
+
+    Polars writes it because the analyzer has that loaded, while loading the recorder's pyarrow
+    would take longer than a small import does.
+    """
+    given = set(rows.columns)
+    columns = [
+        (pl.col(name) if name in given else pl.lit(None)).cast(TYPES[kind]).alias(name)
+        for name, kind in TABLES[table].items()
+    ]
+    rows.select(columns).write_parquet(
+        folder / table / f"imported-{number}.parquet",
+        mkdir=True,
+        row_group_size=131_072,
+        metadata={"traceml_format": str(FORMAT_VERSION)},
+    )

@@ -1,0 +1,242 @@
+"""Imports step tables, a chunk at a time, so that memory does not grow with their length."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import polars as pl
+
+from traceml.analyzer.importers.cells import decimal_mark, refuse, typed
+from traceml.analyzer.importers.columns import ELAPSED, LABELS, Column, Names, unused_times
+from traceml.analyzer.importers.reshape import from_clock, joined, widened
+from traceml.analyzer.importers.sheets import ROW, Sheet, read_sheets
+from traceml.analyzer.importers.staging import write_rows
+from traceml.analyzer.render.plain import plural
+from traceml.errors import TraceMLError
+from traceml.trace.layout import RankInfo
+from traceml.trace.schema import PHASES
+
+# Each rank gets a file, and the largest jobs have about 100,000.
+MAX_RANKS = 250_000
+# Phases may pass their step by what rounding explains, up to this share of it.
+_ROUNDING_SHARE = 0.05
+# How many keys are compared in memory at once, where a table's order proves nothing.
+KEYS_AT_ONCE = 8_000_000
+
+_RANK = ("attempt", "rank")
+_KEY = (*_RANK, "step")
+_DEFAULTS = {
+    **dict.fromkeys(_RANK, pl.lit(0, pl.Int32)),
+    **dict.fromkeys(LABELS, pl.lit(None, pl.String)),
+    "clock": pl.lit("host"),
+    "status": pl.lit("ok"),
+}
+
+Chunks = Callable[[], Iterator[tuple[Sheet, pl.DataFrame]]]
+
+
+def import_tables(
+    paths: Sequence[Path],
+    folder: Path,
+    mapping: Mapping[str, str],
+    decimal: str | None,
+    advance: Callable[[float], None],
+) -> list[RankInfo]:
+    names = Names(mapping)
+    notes: list[str] = []
+
+    def chunks() -> Iterator[tuple[Sheet, pl.DataFrame]]:
+        for number, path in enumerate(paths):
+            for sheet, rows in _read(path, names, decimal, notes):
+                advance((number + sheet.fraction_read) / len(paths))
+                yield sheet, rows
+
+    ranks = pl.DataFrame()
+    for number, (sheet, rows) in enumerate(chunks()):
+        ranks = _tally(sheet, rows, ranks)
+        write_rows(folder, "steps", number, rows)
+    if not ranks["ordered"].all():
+        _refuse_duplicates(folder, int(ranks["rows"].sum()), chunks)
+    return [
+        RankInfo(
+            rank["attempt"],
+            rank["rank"],
+            source="table",
+            state="completed",
+            host=rank["host"],
+            group=rank["group"],
+            step_rows=rank["rows"],
+            notes=tuple(dict.fromkeys(notes)),
+        )
+        for rank in ranks.sort(_RANK).iter_rows(named=True)
+    ]
+
+
+def _read(
+    path: Path, names: Names, decimal: str | None, notes: list[str]
+) -> Iterator[tuple[Sheet, pl.DataFrame]]:
+    """One file's rows as they are stored, with ROW and the labels. No chunk is empty."""
+    sheets = read_sheets(path, names)
+    first = next(sheets, None)
+    if first is None:
+        raise TraceMLError(f"{path} has no steps: there are no rows below its header.")
+    sheets = itertools.chain([first], sheets)
+    if names.is_long(first.headers):
+        sheets = iter([widened(joined(sheets), names)])
+    elif ELAPSED in names.resolve(path, first.headers):
+        sheets = iter([joined(sheets)])
+    kept = untimed = 0
+    for sheet in sheets:
+        columns = names.resolve(path, sheet.headers)
+        decimal = decimal or decimal_mark(sheet, columns)
+        time = columns.get("wall_us") or columns[ELAPSED]
+        rows = _complete(sheet, typed(sheet, columns, decimal), columns, time)
+        untimed += rows[time.name].null_count()
+        rows = rows.drop_nulls(time.name)
+        if time.name == ELAPSED:
+            rows = from_clock(sheet, rows, time, notes)
+        if len(rows):
+            kept += len(rows)
+            yield sheet, _balanced(sheet, rows, notes)
+    if not kept:
+        raise TraceMLError(f"{path} has no steps: {time.header} gives no step a time.")
+    if untimed:
+        notes.append(f"Left out of {path.name}: {plural(untimed, 'row')} with no {time.header}.")
+    if unused := unused_times(sheet.headers, columns):
+        notes.append(
+            f"These columns were not read: {', '.join(unused[:10])}. "
+            "`traceml import --column` reads one as a phase."
+        )
+
+
+def _complete(
+    sheet: Sheet, rows: pl.DataFrame, columns: Mapping[str, Column], time: Column
+) -> pl.DataFrame:
+    """`rows` without empty ones, and with defaults. Only a mapped time may still be NULL."""
+    if rows["step"].has_nulls():
+        rows = rows.filter(pl.any_horizontal(pl.exclude(ROW).is_not_null()))
+    # A tracker's export also has rows that were logged for other reasons, such as validation.
+    needed = pl.col(time.name).is_not_null() if time.mapped else pl.lit(True)
+    for column in (columns[name] for name in (*_KEY, time.name) if name in columns):
+        if rows[column.name].has_nulls():
+            why = f"{column.header} is empty. Fill it in, or delete the row."
+            refuse(sheet, rows, pl.col(column.name).is_null() & needed, lambda _: why)  # noqa: B023
+    return rows.with_columns(
+        (pl.col(name).fill_null(default) if name in columns else default).alias(name)
+        for name, default in _DEFAULTS.items()
+    )
+
+
+def _balanced(sheet: Sheet, rows: pl.DataFrame, notes: list[str]) -> pl.DataFrame:
+    """`rows` with phases that add up to the step, or with none where the table gives none."""
+    given = [name for phase in PHASES if (name := f"{phase}_us") in rows.columns]
+    if not given:
+        return rows
+    wall, excess = pl.col("wall_us"), pl.col("excess")
+    rows = rows.with_columns(excess=pl.sum_horizontal(given) - wall)
+    if (rows["excess"] > 0).any():
+        # The last digit that the row's times are given to, in microseconds.
+        digit = pl.max_horizontal(
+            pl.when(pl.all_horizontal(pl.col("wall_us", *given).fill_null(0) % unit == 0)).then(
+                unit
+            )
+            for unit in (1, 10, 100, 1000)
+        )
+        rounding = digit * (len(given) + 1) / 2 + wall * 1e-6
+        refuse(
+            sheet,
+            rows,
+            excess > pl.min_horizontal(rounding, wall * _ROUNDING_SHARE),
+            lambda row: (
+                f"the phases add up to {(row['wall_us'] + row['excess']) / 1e3:,} ms, "
+                f"which exceeds the step's wall time of {row['wall_us'] / 1e3:,} ms. Phases must not "
+                "overlap; check their units too."
+            ),
+        )
+        if (rows["excess"] > len(given)).any():
+            notes.append("Where rounded phases exceed their step, the largest was trimmed to fit.")
+        for name in given:
+            largest = (excess > 0) & (pl.col(name) == pl.max_horizontal(given))
+            cut = pl.when(largest).then(excess).otherwise(0)
+            rows = rows.with_columns(pl.col(name) - cut, excess - cut)
+    named = [pl.col(name).is_not_null() for name in given if name != "other_us"]
+    other = pl.col("other_us").fill_null(0) if "other_us" in given else pl.lit(0)
+    known = pl.any_horizontal(*named, (other == wall) & (wall > 0))
+    return rows.with_columns(other_us=pl.when(known).then(other - excess))
+
+
+def _tally(sheet: Sheet, rows: pl.DataFrame, ranks: pl.DataFrame) -> pl.DataFrame:
+    """`ranks`, a row per attempt and rank, brought up to date with one more chunk.
+
+    `ordered` says that the rank's steps have only ever risen, so that none is a duplicate.
+    """
+    step = pl.col("step")
+    fresh = rows.group_by(_RANK, maintain_order=True).agg(
+        pl.col(LABELS).drop_nulls().first(),
+        rows=pl.len().cast(pl.Int64),
+        first=step.first(),
+        last=step.last(),
+        ordered=(step.diff() > 0).all(),
+    )
+    ranks = (
+        pl.concat([ranks, fresh] if len(ranks) else [fresh])
+        .group_by(_RANK, maintain_order=True)
+        .agg(
+            pl.col(LABELS).drop_nulls().first(),
+            pl.col("rows").sum(),
+            pl.col("first").first(),
+            pl.col("last").last(),
+            (pl.col("ordered") & (pl.col("first") > pl.col("last").shift())).all(),
+        )
+    )
+    if len(ranks) > MAX_RANKS:
+        raise TraceMLError(
+            f"{sheet.path} has over {MAX_RANKS:,} ranks and attempts, which is the limit. "
+            "Check that those columns hold what their names say."
+        )
+    if len(runs := ranks["run"].drop_nulls()):
+        refuse(
+            sheet,
+            rows,
+            pl.col("run") != runs[0],
+            lambda row: (
+                f"run is {row['run']!r}, but earlier rows are of {runs[0]!r}. "
+                "Import one run at a time."
+            ),
+        )
+    if rows["group"].count():
+        earlier = ranks.select(*_RANK, earlier="group")
+        refuse(
+            sheet,
+            rows.select(ROW, *_KEY, "group").join(earlier, on=_RANK, maintain_order="left"),
+            pl.col("group") != pl.col("earlier"),
+            lambda row: (
+                f"rank {row['rank']} is in the group {row['group']!r} here and in "
+                f"{row['earlier']!r} above. A rank has one group."
+            ),
+        )
+    return ranks
+
+
+def _refuse_duplicates(folder: Path, count: int, chunks: Chunks) -> None:
+    """Look through the written rows for a repeated key, a share of the keys at a time."""
+    shares = -(-count // KEYS_AT_ONCE)
+    mixed = pl.col("step").hash() ^ (pl.col("rank").cast(pl.Int64) * 31 + pl.col("attempt")).hash(1)
+    files = sorted((folder / "steps").iterdir())
+    for share in range(shares):
+        keys = pl.concat(
+            pl.read_parquet(file, columns=list(_KEY), glob=False).filter(mixed % shares == share)
+            for file in files
+        ).sort(_KEY)
+        repeated = keys.filter(pl.all_horizontal(pl.col(_KEY) == pl.col(_KEY).shift()))
+        if repeated.is_empty():
+            continue
+        key = repeated.row(0, named=True)
+        # Row numbers are not stored, so the source is read again to name them.
+        places = (sheet.place(row) for sheet, rows in chunks() for row in rows.filter(**key)[ROW])
+        first, second = itertools.islice(places, 2)
+        raise TraceMLError(
+            f"{second}: a duplicate of step {key['step']} of rank {key['rank']}, which is also at "
+            f"{first}. Delete one, or tell them apart with a column called rank or, after a "
+            "restart, attempt. Repeats of a job are separate runs."
+        )
