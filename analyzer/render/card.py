@@ -55,13 +55,10 @@ def _labelled(label: str, texts: list[str], colour: bool) -> list[str]:
 
 
 def _finding(label: str, finding: Finding, colour: bool) -> list[str]:
-    severity = "" if finding.severity == "info" else f" ({finding.severity})"
-    qualifier = wording.qualifier(finding)
-    status = finding.status + severity
-    lines = _labelled(label, [f"{status}: {qualifier}" if qualifier else status], colour)
+    lines = _labelled(label, [wording.headline(finding)], colour)
     if colour:
-        painted = paint(status, SEVERITY_COLOURS[finding.severity], bold=True)
-        lines[0] = lines[0].replace(status, painted, 1)
+        painted = paint(finding.status, SEVERITY_COLOURS[finding.severity], bold=True)
+        lines[0] = lines[0].replace(finding.status, painted, 1)
     is_verdict = label == "Verdict"
     for name, text in wording.explanation(finding):
         # What is merely good to know gets its reason and no more.

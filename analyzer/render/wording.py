@@ -46,6 +46,12 @@ def qualifier(finding: Finding) -> str:
     return ", ".join(filter(None, [cause, finding.ranks and rank_list(finding.ranks)]))
 
 
+def headline(finding: Finding) -> str:
+    """Such as "INPUT STRAGGLER (critical): persistent, rank 3"."""
+    severity = "" if finding.severity == "info" else f" ({finding.severity})"
+    return ": ".join(filter(None, [finding.status + severity, qualifier(finding)]))
+
+
 def cost(finding: Finding) -> str:
     parts = []
     if finding.lost_s:

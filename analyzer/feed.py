@@ -1,0 +1,136 @@
+"""Fresh analyses of a run that is still growing, at a small and steady cost.
+
+Beside a training job they are made in a child process, so that a hung folder or a fault in the
+analyzer cannot reach the job or its launcher.
+"""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from traceml.analyzer.result import Summary
+from traceml.errors import TraceMLError
+
+if TYPE_CHECKING:
+    from traceml.analyzer.diagnoses.thresholds import Thresholds
+
+# Enough steps for a verdict, and few enough that a refresh costs the same however long the run is.
+RECENT_STEPS = 500
+# Of one core. The rest of the promised 5% is for drawing.
+_CPU_SHARE = 0.035
+_LEAST_PAUSE_S = 1.0
+# The first refreshes also pay for imports, and are the ones that someone is waiting for.
+_PROMPT_REFRESHES = 3
+_SPARKLINE_POINTS = 40
+
+
+@dataclass(frozen=True)
+class Update:
+    summary: Summary | None = None  # of the recent steps
+    newest_step: int | None = None
+    sparkline_ms: tuple[float, ...] = ()
+    problem: str | None = None  # why there is no summary
+
+
+def pause_after(cpu_s: float) -> float:
+    """How long to rest after a refresh that cost `cpu_s`."""
+    return max(_LEAST_PAUSE_S, cpu_s / _CPU_SHARE)
+
+
+def refresh(path: str, thresholds: "Thresholds | None" = None) -> Update:
+    from traceml.analyzer.analysis import analyze
+    from traceml.analyzer.charts import sparkline
+    from traceml.analyzer.diagnoses.thresholds import Thresholds
+
+    try:
+        analysis = analyze(path, thresholds=thresholds or Thresholds(), last=RECENT_STEPS)
+    except (TraceMLError, OSError) as error:
+        return Update(problem=str(error))
+    series = analysis.aggregates.detail
+    newest = series["step"][-1] if len(series) else None
+    return Update(analysis.summary, newest, sparkline(series, _SPARKLINE_POINTS))
+
+
+def updates(path: str, thresholds: "Thresholds | None" = None) -> Iterator[Update]:
+    """Refresh for ever, resting in between for as long as the cost demands."""
+    prompt = _PROMPT_REFRESHES
+    while True:
+        began = time.process_time()
+        update = refresh(path, thresholds)
+        yield update
+        pause = pause_after(time.process_time() - began)
+        if update.summary is None or update.newest_step is None:
+            pause = min(pause, 2 * _LEAST_PAUSE_S) if update.problem else pause
+        elif prompt := max(prompt - 1, 0):
+            pause = _LEAST_PAUSE_S
+        time.sleep(pause)
+
+
+@contextmanager
+def child(module: str, *args: object, **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
+    """Run a module of the analyzer, which calls `end_with_parent`, until the block ends."""
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", module, *map(str, args)],
+        env=os.environ | {"TRACEML_DISABLED": "1", "POLARS_MAX_THREADS": "1"},
+        stdin=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,  # Ctrl-C is meant for the job
+        **options,
+    )
+    try:
+        yield process
+    finally:
+        process.kill()
+        # A process that is stuck on a hung folder does not die, and must not hold us.
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(2)
+
+
+def end_with_parent() -> None:
+    """Exit once the parent is gone, even if it was killed."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+@contextmanager
+def feed(path: str, show: Callable[[Update], None]) -> Iterator[None]:
+    """Call `show`, on another thread, with each update that a child process makes."""
+    ending = threading.Event()
+
+    def relay(process: "subprocess.Popen[bytes]") -> None:
+        assert process.stdout is not None
+        with process.stdout as lines:
+            for line in lines:
+                if line.startswith(b"{") and line.endswith(b"\n") and not ending.is_set():
+                    show(msgspec.json.decode(line, type=Update))
+        if not ending.is_set():
+            show(Update(problem="The live view has stopped. Recording goes on."))
+
+    with child("traceml.analyzer.feed", path, stdout=subprocess.PIPE) as process:
+        threading.Thread(target=relay, args=(process,), daemon=True).start()
+        try:
+            yield
+        finally:
+            ending.set()
+
+
+if __name__ == "__main__":
+    end_with_parent()
+    for each in updates(sys.argv[1]):
+        # Until the job has written something, the folder is no run, and that is no problem.
+        sys.stdout.buffer.write(msgspec.json.encode(each if each.summary else Update()) + b"\n")
+        sys.stdout.buffer.flush()

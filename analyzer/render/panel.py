@@ -1,0 +1,123 @@
+"""The live view of a run: a compact panel for a terminal, or one line for a log."""
+
+import io
+
+from rich.console import Console
+from rich.text import Text
+
+from traceml.analyzer.feed import Update
+from traceml.analyzer.render import wording
+from traceml.analyzer.render.card import wrap
+from traceml.analyzer.render.palette import PHASE_COLOURS, SEVERITY_COLOURS, terminal_code
+from traceml.analyzer.render.plain import duration, percent, plural, printable
+from traceml.analyzer.result import Summary
+
+WAITING = "Waiting for the first steps."
+
+_LABEL = 9
+_BAR = 14
+_PHASE_CELL = 34
+# The panel's rows are the job's loss, so slivers get none.
+_LEAST_SHARE = 0.005
+_TICKS = {True: "▁▂▃▄▅▆▇█", False: "_.-=+*#@"}
+
+
+def coverage(update: Update) -> str:
+    """Which steps the figures are about."""
+    if update.summary is None or update.newest_step is None:
+        return ""
+    recent = plural(update.summary.step_time.steps, "recent step")
+    return f"step {update.newest_step:,}, figures from {recent}"
+
+
+def log_line(update: Update) -> str:
+    if (summary := update.summary) is None:
+        return printable(update.problem or WAITING)
+    quiet = wording.facts(summary).get("Quiet", [])
+    parts = [coverage(update), _rate(summary), wording.headline(summary.verdict), *quiet]
+    return printable("; ".join(filter(None, parts)))
+
+
+def panel_lines(
+    update: Update, width: int, height: int, *, colour: bool, unicode: bool
+) -> list[str]:
+    """At most `height` lines of at most `width` cells."""
+    title = Text("──" if unicode else "--", "dim") + Text(" TraceML ", "bold not dim")
+    if (summary := update.summary) is None:
+        rows = [Text(printable(update.problem or WAITING))]
+    else:
+        title.append(f"{coverage(update) or summary.run.state} ", "not dim")
+        rows = _rows(update, summary, width, height - 1, unicode)
+    title.append(("─" if unicode else "-") * (min(width, 100) - title.cell_len))
+    console = Console(
+        file=(text := io.StringIO()),
+        width=width,
+        height=height,
+        color_system="256" if colour else None,
+        force_terminal=colour,
+        force_jupyter=False,
+    )
+    for row in (title, *rows):
+        console.print(row, no_wrap=True, overflow="ellipsis" if unicode else "crop")
+    return text.getvalue().splitlines()
+
+
+def _rows(update: Update, summary: Summary, width: int, height: int, unicode: bool) -> list[Text]:
+    verdict, facts = summary.verdict, wording.facts(summary)
+    headline = Text(printable(wording.headline(verdict)))
+    headline.stylize(f"bold {_style(SEVERITY_COLOURS[verdict.severity])}", 0, len(verdict.status))
+    why = wrap(verdict.why, min(width, 100) - _LABEL)
+    if len(why) > 2:
+        why = [why[0], " ".join(why[1:])]
+    # In order, each with its rank in the queue for a short terminal's rows.
+    rows: list[tuple[int, str, Text | str]] = [(0, "Verdict", headline)]
+    rows += [(4 + 4 * place, "", line) for place, line in enumerate(why)]
+    rows += [(1, "Quiet", line) for line in facts.get("Quiet", [])[:2]]
+    if rate := _rate(summary):
+        room = width - _LABEL - len(rate) - 2
+        rows.append((2, "Rate", f"{rate}  {_sparkline(update.sparkline_ms, room, unicode)}"))
+    for place, line in enumerate(_phases(summary, width, unicode)):
+        rows.append((7 if place else 3, "" if place else "Phases", line))
+    for label, most in (("Ranks", 2), ("Memory", 2), ("CPU", 1), ("GPU", 1), ("Layers", 2)):
+        for place, fact in enumerate(facts.get(label, [])[:most]):
+            rows.append((9 if place else 5, "" if place else label, fact))
+    kept = sorted(sorted(range(len(rows)), key=lambda index: rows[index][0])[:height])
+    return [
+        Text.assemble((f"{label:{_LABEL}}", "bold"), printable(x) if isinstance(x, str) else x)
+        for _, label, x in (rows[index] for index in kept)
+    ]
+
+
+def _rate(summary: Summary) -> str:
+    time = summary.step_time
+    if not time.mean_ms:
+        return ""
+    samples = f", {wording.rate(time.samples_per_s)} samples/s" if time.samples_per_s else ""
+    return f"{wording.rate(1000 / time.mean_ms)} steps/s, {duration(time.mean_ms)} each{samples}"
+
+
+def _sparkline(values: tuple[float, ...], room: int, unicode: bool) -> str:
+    """The newest values that fit, drawn from zero, so that noise looks flat."""
+    if room <= 0 or not any(values := values[-room:]):
+        return ""
+    ticks = _TICKS[unicode]
+    return "".join(ticks[round(value / max(values) * (len(ticks) - 1))] for value in values)
+
+
+def _phases(summary: Summary, width: int, unicode: bool) -> list[Text]:
+    cells = []
+    for name, time in sorted(summary.step_time.phases.items(), key=lambda item: -item[1].share):
+        if time.share >= _LEAST_SHARE:
+            bar = ("▇" if unicode else "#") * round(min(time.share, 1) * _BAR)
+            label = f"{name:10} {percent(time.share):>4} "
+            cells.append(Text.assemble(label, (bar, _style(PHASE_COLOURS[name]))))
+            cells[-1].align("left", _PHASE_CELL)
+    across = min(max((width - _LABEL) // _PHASE_CELL, 1), 3)
+    lines = [Text().join(cells[start : start + across]) for start in range(0, len(cells), across)]
+    for line in lines:
+        line.rstrip()
+    return lines
+
+
+def _style(colour: str) -> str:
+    return f"color({terminal_code(colour)})"
