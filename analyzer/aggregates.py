@@ -26,7 +26,7 @@ class RankState:
 @dataclass(frozen=True)
 class Aggregates:
     # Steady steps in order, one row per step, or per `width` steps in a very long run:
-    #   attempt, step (the first), steps (how many), ranks (rows per step)
+    #   attempt, step (the first), steps (how many), ranks (rows per step), slowest_step
     #   <t>_ms      mean over ranks and steps
     #   <t>_max_ms  the largest of any rank and step
     #   own_max_ms  the largest wall - sync;  sync_min_ms  the least sync
@@ -68,3 +68,5 @@ class Aggregates:
     environment: dict[str, str]  # of the lowest rank of the last attempt
     states: tuple[RankState, ...]  # sorted by attempt and rank
     missing_ranks: tuple[int, ...]  # of the last attempt: within its world size, but with no files
+    # Of the last launcher, if it has ended: all that is known of a job that died before recording.
+    exit_code: int | None = None

@@ -1,5 +1,6 @@
 """The `traceml` command. Each command imports its work when it runs, which keeps `--help` fast."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -51,6 +52,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names may be in any script
     try:
         app(prog_name="traceml")
     except TraceMLError as error:

@@ -1,7 +1,8 @@
 """Where a command's result goes: standard output, or the files named by `-o`."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -53,17 +54,41 @@ def format_of(path: Path, chosen: str | None, extensions: Mapping[str, str]) -> 
     return found
 
 
-def write_file(path: Path, content: str | bytes) -> None:
-    from traceml.trace.layout import holds_recorded_data
+def check_outputs(chosen: ReportFormat | None, outputs: list[Path] | None) -> None:
+    """Refuse a bad `-o` before the work is done."""
+    for path in outputs or ():
+        format_of(path, chosen, REPORT_EXTENSIONS)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write, which takes the place of `path` only if all goes well."""
+    from traceml.trace.layout import aside, holds_recorded_data
 
     if holds_recorded_data(path):
         raise TraceMLError(f"{path} is among a run's recorded data. Write somewhere else.")
+    # A link, a pipe or a device such as /dev/stdout is written through.
+    direct = path.is_symlink() or (path.exists() and not path.is_file())
+    temporary = path if direct else aside(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        try:
+            yield temporary
+            if not direct:
+                temporary.replace(path)
+        finally:
+            if not direct:
+                temporary.unlink(missing_ok=True)
     except OSError as error:
         raise TraceMLError(f"Cannot write {path}: {error.strerror}.") from error
     print(f"Wrote {path}", file=sys.stderr)
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(
+            content.encode(errors="backslashreplace") if isinstance(content, str) else content
+        )
 
 
 def emit_report(

@@ -8,10 +8,10 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from traceml.trace.integrity import CHECKSUM_KEY, VERSION_KEY, checksum
 from traceml.trace.layout import aside
 from traceml.trace.schema import FORMAT_VERSION, TABLES
 
-VERSION_KEY = "traceml_format"
 # Small enough to bound a writer's memory and to let a range of steps skip the rest of a file.
 ROW_GROUP_ROWS = 65_536
 
@@ -37,7 +37,7 @@ def write_segment(path: Path, table: str, chunks: Iterable[pa.Table]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = aside(path)
     try:
-        with temporary.open("wb") as file:
+        with temporary.open("w+b") as file:
             with pq.ParquetWriter(
                 file,
                 arrow_schema(table),
@@ -49,9 +49,11 @@ def write_segment(path: Path, table: str, chunks: Iterable[pa.Table]) -> None:
                 write_statistics=[name for name in ("attempt", "rank", "step") if name in kinds],
                 store_schema=False,
             ) as writer:
-                writer.add_key_value_metadata({VERSION_KEY: str(FORMAT_VERSION)})
                 for chunk in chunks:
                     writer.write_table(conform(table, chunk), ROW_GROUP_ROWS)
+                # This reads what was written, and leaves the position at its end for the footer.
+                crc = checksum(file, file.tell())
+                writer.add_key_value_metadata({VERSION_KEY: str(FORMAT_VERSION), CHECKSUM_KEY: crc})
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)

@@ -1,0 +1,154 @@
+"""From a run directory to its one result: views, then aggregates, then findings."""
+
+import dataclasses
+import os
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import duckdb
+import polars as pl
+
+from traceml.analyzer import gaps, summarize
+from traceml.analyzer.aggregates import Aggregates
+from traceml.analyzer.collect import collect, rows_of
+from traceml.analyzer.database import Database, OpenRun, StepRange
+from traceml.analyzer.diagnoses import diagnose
+from traceml.analyzer.diagnoses.thresholds import Thresholds
+from traceml.analyzer.layers import summarize_layers
+from traceml.analyzer.reduce import BUCKET_WIDTH, CELL_ROWS, Mapper
+from traceml.analyzer.render.plain import plural
+from traceml.analyzer.render.terminal import progress
+from traceml.analyzer.result import SCHEMA_VERSION, RunInfo, Summary
+from traceml.analyzer.states import run_state
+from traceml.errors import TraceMLError
+
+# DuckDB spills to disk beyond this. With Polars' frames, the process stays under 2 GB.
+_MEMORY_LIMIT = "1GB"
+# Far finer than any measurement, and coarser than the noise of summing floats in another order.
+_SIGNIFICANT_DIGITS = 9
+
+_DEFAULT_THRESHOLDS = Thresholds()
+
+
+@dataclass(frozen=True)
+class Analysis:
+    summary: Summary
+    aggregates: Aggregates
+
+
+def analyze(
+    path: str | os.PathLike[str],
+    *,
+    steps: str | None = None,
+    thresholds: Thresholds = _DEFAULT_THRESHOLDS,
+    last: int | None = None,
+    ray: str | None = None,
+) -> Analysis:
+    """Analyze a run, or anything that can be imported.
+
+    `steps` is a range, "A:B". `last` keeps only that many of the newest steps, at a cost that does
+    not grow with the run. `ray` is the address of a cluster that reduces the steps.
+    """
+    database = Database([path], StepRange.parse(steps), live=last is not None)
+    return analyze_database(database, thresholds=thresholds, last=last, ray=ray)
+
+
+def analyze_database(
+    database: Database,
+    *,
+    thresholds: Thresholds = _DEFAULT_THRESHOLDS,
+    last: int | None = None,
+    ray: str | None = None,
+) -> Analysis:
+    def work() -> tuple[StepRange, Aggregates]:
+        connection, run = database.connection, database.runs[0]
+        steps = database.steps if last is None else _newest(connection, run, last)
+        rows = rows_of(run, steps)
+        mapper: Mapper = lambda reduction, _: [reduction(connection, rows)]  # noqa: E731
+        if ray is not None:
+            from traceml.analyzer.cluster import ray_mapper
+
+            mapper = ray_mapper(ray, connection, run, rows, mapper)
+        connection.execute(f"set memory_limit = '{_MEMORY_LIMIT}'")
+        try:
+            return steps, collect(connection, run, steps, mapper, advance)
+        finally:
+            connection.execute("reset memory_limit")
+
+    with progress("Analyzing") if last is None else nullcontext(lambda _: None) as advance:
+        try:
+            steps, aggregates = database.attempt(work)
+        except duckdb.Error as error:
+            raise TraceMLError(f"Cannot analyze this run: {error}") from error
+        summary = _summary(database.runs[0], steps, aggregates, thresholds)
+    return Analysis(_rounded(summary), aggregates)
+
+
+def _newest(connection: duckdb.DuckDBPyConnection, run: OpenRun, count: int) -> StepRange:
+    found = connection.execute(f"select max(step) from ({run.rows('steps')})").fetchall()[0][0]
+    return StepRange(found + 1 - count) if found is not None and found >= count else StepRange()
+
+
+def _summary(
+    run: OpenRun, steps: StepRange, aggregates: Aggregates, thresholds: Thresholds
+) -> Summary:
+    whole = steps == StepRange()
+    diagnosis = diagnose(aggregates, thresholds)
+    step_time = summarize.step_time(aggregates, diagnosis.step_time)
+    ranks = summarize.ranks(aggregates, step_time.p50_ms)
+    losses = gaps.losses(run.store, aggregates, whole and not run.store.trimmed)
+    rows, device_rows = aggregates.ranks.select(pl.sum("rows", "device_rows")).row(0)
+    clock = "device" if device_rows == rows else "mixed" if device_rows else "host"
+    sources = [state.info.source for state in run.states if state.info.source != "unknown"]
+    return Summary(
+        schema=SCHEMA_VERSION,
+        run=RunInfo(
+            name=run.store.name,
+            state=run_state(run.store, run.states),
+            ranks=ranks.count,
+            steps=step_time.steps + len(aggregates.warmup),
+            wall_s=sum(entry.seconds for entry in diagnosis.ledger),
+            attempts=len({state.info.attempt for state in run.states}),
+            source=sources[-1] if sources else "unknown",
+            clock=clock if rows else None,
+            warmup_steps=len(aggregates.warmup),
+            complete=not losses,
+            step_range=None if whole else f"{steps.start or 0}:{steps.stop or ''}",
+        ),
+        verdict=diagnosis.findings[0],
+        findings=diagnosis.findings,
+        step_time=step_time,
+        ranks=ranks,
+        memory=summarize.memory(aggregates),
+        system=summarize.system(aggregates),
+        gpu=summarize.gpu(aggregates),
+        ledger=diagnosis.ledger,
+        locations=summarize.locations(aggregates),
+        layers=summarize_layers(aggregates.layers),
+        environment=aggregates.environment,
+        notes=(*losses, *gaps.remarks(run.store, aggregates), *_method_notes(aggregates)),
+    )
+
+
+def _method_notes(aggregates: Aggregates) -> list[str]:
+    notes = []
+    if errors := int(aggregates.ranks["errors"].sum()):
+        notes.append(f"The figures leave out {plural(errors, 'step')} that raised an exception.")
+    if aggregates.ranks["steps"].sum() > CELL_ROWS:
+        notes.append(f"In a run this large, percentiles are within {BUCKET_WIDTH / 2:.2%}.")
+    if aggregates.width > 1:
+        notes.append(f"Trends are taken from means of {aggregates.width:,} steps.")
+    return notes
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, float):
+        return float(f"{value:.{_SIGNIFICANT_DIGITS}g}")
+    if isinstance(value, tuple):
+        return tuple(map(_rounded, value))
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items()}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return type(value)(**_rounded(vars(value)))
+    return value

@@ -1,0 +1,120 @@
+"""`traceml.load`: SQL over runs, and their summary."""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import duckdb
+
+from traceml.analyzer import views
+from traceml.analyzer.database import Database, StepRange
+from traceml.analyzer.result import Summary, to_dict
+from traceml.analyzer.states import run_state
+from traceml.errors import TraceMLError
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_Result = TypeVar("_Result")
+_WRITES = (duckdb.StatementType.COPY, duckdb.StatementType.EXPORT)
+
+
+def load(
+    path: str | os.PathLike[str], *more: str | os.PathLike[str], steps: str | None = None
+) -> "Run":
+    """Open a run directory, a profiler trace or a step table, by path or fsspec URL.
+
+    Given several, the views hold them all, told apart by `run`. `steps="A:B"` keeps the steps from
+    A up to, but not including, B.
+    """
+    return Run(open_database([path, *more], steps))
+
+
+def open_database(paths: list[str | os.PathLike[str]], steps: str | None) -> Database:
+    database = Database(paths, StepRange.parse(steps))
+    try:
+        database.attempt(lambda: None)
+    except duckdb.Error as error:
+        raise TraceMLError(f"Cannot open the run: {error}") from error
+    return database
+
+
+class Run:
+    """What `traceml.load` returns. While a run is going, each call sees its newest steps."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def sql(self, query: str) -> "pl.DataFrame":
+        """Run a DuckDB query over the views."""
+        import polars as pl
+
+        from traceml.analyzer.reduce import frame
+
+        def fetch(relation: duckdb.DuckDBPyRelation | None) -> pl.DataFrame:
+            if relation is None:
+                return pl.DataFrame()
+            # A sum of integers is a HUGEINT and a difference of times an INTERVAL. Polars has
+            # types for neither.
+            casts = {"HUGEINT": "#{}::bigint", "INTERVAL": "#{}::varchar"}
+            columns = [
+                duckdb.SQLExpression(casts.get(str(kind), "#{}").format(index + 1)).alias(name)
+                for index, (name, kind) in enumerate(
+                    zip(relation.columns, relation.types, strict=True)
+                )
+            ]
+            relation.select(*columns).create_view("stored_result")
+            return frame(self._database.connection, "from stored_result")
+
+        _refresh(self._database)
+        return execute(self._database, query, fetch)
+
+    def summary(self) -> dict[str, Any]:
+        """The object that `traceml analyze --format json` prints."""
+        from traceml.analyzer.render.html import SummaryDict
+
+        return SummaryDict(to_dict(self._summary()))
+
+    def _summary(self) -> Summary:
+        from traceml.analyzer.analysis import analyze_database
+
+        if len(self._database.runs) > 1:
+            raise TraceMLError("A summary is of one run. Load each, or use traceml.diff().")
+        _refresh(self._database)
+        return analyze_database(self._database).summary
+
+    def __repr__(self) -> str:
+        return f"<traceml run {', '.join(run.store.name for run in self._database.runs)}>"
+
+    def _repr_html_(self) -> str | None:
+        from traceml.analyzer.render.html import summary_html
+
+        return summary_html(self._summary()) if len(self._database.runs) == 1 else None
+
+
+def _refresh(database: Database) -> None:
+    if any(run_state(run.store, run.states) == "running" for run in database.runs):
+        database.forget()
+
+
+def execute(
+    database: Database, query: str, fetch: Callable[[duckdb.DuckDBPyRelation | None], _Result]
+) -> _Result:
+    """Run a user's query. `fetch` gets the last statement's result, or None if it has none."""
+
+    def work() -> _Result:
+        database.create_views()
+        statements = database.connection.extract_statements(query)
+        if not statements:
+            raise TraceMLError("The query is empty. Try: select * from steps limit 5")
+        if any(statement.type in _WRITES for statement in statements):
+            raise TraceMLError("Queries only read. To save a result, use: traceml sql -o FILE")
+        return fetch(database.connection.sql(query))
+
+    try:
+        return database.attempt(work)
+    except duckdb.Error as error:
+        raise TraceMLError(
+            f"The query failed. {str(error).strip()}\n"
+            f"The views are {', '.join(views.NAMES)}; `describe steps` lists a view's columns."
+        ) from error

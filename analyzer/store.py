@@ -1,0 +1,254 @@
+"""Takes stock of a run directory: which files count, which are damaged, and what the ranks say."""
+
+import os
+import re
+import tempfile
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from traceml.analyzer.folder import (
+    Folder,
+    children,
+    fetched,
+    holds_run,
+    is_run,
+    is_url,
+    not_found,
+    open_folder,
+)
+from traceml.errors import TraceMLError
+from traceml.trace import integrity
+from traceml.trace.journal import JournalReader
+from traceml.trace.layout import JOURNAL_DIR, LAUNCHES_DIR, RANKS_DIR, LaunchInfo, RankInfo, Span
+from traceml.trace.schema import TABLES
+
+_IMPORTED = re.compile(r"imported-\d+\.parquet")
+_INFO_BYTES = 2**20  # a hundred times the size of a real one
+_READ_BYTES = 2**22
+
+_Info = TypeVar("_Info", RankInfo, LaunchInfo)
+
+# The journals of the run that was last opened for a live view, so that the next refresh reads only
+# what was appended. The key includes the rank's start time: a folder can be emptied and used again.
+_followed: dict[tuple[str, Span, int | None], JournalReader] = {}
+
+
+@dataclass(frozen=True)
+class Segment:
+    name: str  # relative to the run
+    span: Span | None  # None for an imported file, which may hold any rank
+    size: int
+
+
+@dataclass
+class Store:
+    path: str
+    name: str
+    folder: Folder
+    ranks: list[RankInfo] = field(default_factory=list)
+    launches: dict[str, LaunchInfo] = field(default_factory=dict)
+    segments: dict[str, list[Segment]] = field(default_factory=dict)
+    journals: dict[Span, JournalReader] = field(default_factory=dict)
+    # Every rank with a file of any kind, as (attempt, rank).
+    seen: set[tuple[int, int]] = field(default_factory=set)
+    damaged: dict[str, str] = field(default_factory=dict)  # file -> what is wrong; left out
+    strays: list[str] = field(default_factory=list)
+    trimmed: bool = False  # older files were passed over, for a live view
+    # Owns the folder of a source that was imported on the fly.
+    temporary: tempfile.TemporaryDirectory[str] | None = None
+
+    def unsealed(self, table: str) -> list[JournalReader]:
+        """The journals whose rows of `table` are in no segment."""
+        sealed = defaultdict(list)
+        for segment in self.segments[table] if self.journals else ():
+            if segment.span:
+                sealed[segment.span[:2]].append(segment.span)
+        return [
+            reader
+            for span, reader in self.journals.items()
+            if not any(cover.covers(span) for cover in sealed[span[:2]])
+        ]
+
+    def leave_out(self, table: str, segment: Segment, reason: str) -> None:
+        self.segments[table].remove(segment)
+        self.damaged[segment.name] = reason
+
+
+def open_store(path: str | os.PathLike[str], *, partial: bool = False, live: bool = False) -> Store:
+    """Take stock of a run, after importing `path` if it is a trace or a table.
+
+    `partial` says that only some steps will be read, so large files are not checksummed. `live`
+    keeps only the newest files of the newest attempt.
+    """
+    path = os.fspath(path)
+    folder = open_folder(path)
+    if holds_run(folder):
+        store = Store(path, _name(path), folder)
+    elif not folder.exists():
+        raise not_found(path)
+    else:
+        store = _imported(path)
+    # A seal writes segments and then removes the journal; the last step is the rank's JSON. Reading
+    # JSON, then journals, then segments therefore misses no row that was written before we began.
+    store.ranks = _read_infos(store, RANKS_DIR, RankInfo)
+    store.launches = {info.id: info for info in _read_infos(store, LAUNCHES_DIR, LaunchInfo)}
+    store.seen.update((info.attempt, info.rank) for info in store.ranks)
+    _read_journals(store, live)
+    listed = {table: _list_segments(store, table) for table in TABLES}
+    if live:
+        newest = _newest(listed, store)
+        store.trimmed, listed = newest != listed, newest
+    _check_segments(store, listed, thorough=not (partial or live))
+    return store
+
+
+def _name(path: str) -> str:
+    return (path.rstrip("/") if is_url(path) else os.path.abspath(path)).rpartition("/")[2] or path
+
+
+def _imported(path: str) -> Store:
+    from traceml.analyzer.importers import import_run, is_importable
+
+    inside = children(path)
+    if runs := [child for child in inside if is_run(child)]:
+        raise TraceMLError(
+            f"{path} is not a run, but a folder of {len(runs)}. Name one, such as {runs[-1]}"
+        )
+    with fetched(path) as local:
+        if local.is_dir() and not is_importable(local):
+            what = "holds no recording, profiler trace or step table" if inside else "is empty"
+            raise TraceMLError(
+                f"{path} is not a run: the folder {what}. "
+                "Record one with: traceml run train.py --run-dir DIR"
+            )
+        temporary = tempfile.TemporaryDirectory(prefix="traceml-")
+        destination = Path(temporary.name, "run")
+        import_run([str(local)], destination)
+    name = re.sub(r"(\.pt\.trace)?\.\w+(\.gz)?$", "", _name(path)) if not inside else _name(path)
+    return Store(str(destination), name, open_folder(destination), temporary=temporary)
+
+
+def _files(store: Store, subfolder: str) -> dict[str, int]:
+    """Names and sizes, without what is still being written."""
+    entries = store.folder.entries(subfolder).items()
+    return {name: entry.size for name, entry in sorted(entries) if not name.startswith(".")}
+
+
+def _read_infos(store: Store, subfolder: str, kind: type[_Info]) -> list[_Info]:
+    files = {f"{subfolder}/{name}": size for name, size in _files(store, subfolder).items()}
+    store.folder.prefetch(files)
+    infos = []
+    for name in files:
+        if not name.endswith(".json"):
+            store.strays.append(name)
+            continue
+        try:
+            with store.folder.open(name) as file:
+                fields = msgspec.json.decode(file.read(_INFO_BYTES), type=dict[str, object])
+            if isinstance(version := fields.get("format"), int):
+                integrity.require_readable(version, store.path)
+            info = msgspec.convert(fields, kind)
+        except (OSError, ValueError, RecursionError, msgspec.MsgspecError):
+            store.damaged[name] = "unreadable"
+            continue
+        if info.path == name:
+            infos.append(info)
+        else:
+            store.strays.append(name)  # such as "a0-r0 copy.json"
+    return infos
+
+
+def _read_journals(store: Store, live: bool) -> None:
+    started = {(info.attempt, info.rank): info.start_us for info in store.ranks}
+    kept = {}
+    for name, size in _files(store, JOURNAL_DIR).items():
+        span = Span.parse(name)
+        if span is None or span.journal_name != name:
+            store.strays.append(f"{JOURNAL_DIR}/{name}")
+            continue
+        key = (store.path, span, started.get(span[:2]))
+        # Taken out while in use, so that two threads never feed one reader.
+        reader = _followed.pop(key, None) if live else None
+        if reader is None or reader.offset > size:
+            reader = JournalReader(span)
+        try:
+            with store.folder.open(f"{JOURNAL_DIR}/{name}") as file:
+                file.seek(reader.offset)
+                while data := file.read(_READ_BYTES):
+                    reader.feed(data)
+        except FileNotFoundError:
+            continue  # sealed since the listing, so its segments will be found
+        except OSError as error:
+            store.damaged[f"{JOURNAL_DIR}/{name}"] = error.strerror or "unreadable"
+        kept[key] = store.journals[span] = reader
+        store.seen.add(span[:2])
+    if live:
+        _followed.clear()
+        _followed.update(kept)
+
+
+def _list_segments(store: Store, table: str) -> list[Segment]:
+    segments = []
+    for name, size in _files(store, table).items():
+        span = Span.parse(name)
+        if (span and span.segment_name == name) or _IMPORTED.fullmatch(name):
+            segments.append(Segment(f"{table}/{name}", span, size))
+            store.seen.update([span[:2]] if span else [])
+        else:
+            store.strays.append(f"{table}/{name}")
+    return segments
+
+
+def _newest(listed: dict[str, list[Segment]], store: Store) -> dict[str, list[Segment]]:
+    """Of the last attempt, the segments that hold each rank's last two journals."""
+    spans = [s.span for segments in listed.values() for s in segments if s.span]
+    latest = {span[:2]: span.last for span in sorted([*spans, *store.journals], key=lambda s: s[3])}
+    attempt = max(store.seen, default=(0, 0))[0]
+
+    def wanted(table: str, span: Span | None) -> bool:
+        return span is None or (
+            span.attempt == attempt
+            and (table == "environment" or span.last >= latest[span[:2]] - 1)
+        )
+
+    return {table: [s for s in found if wanted(table, s.span)] for table, found in listed.items()}
+
+
+def _check_segments(store: Store, listed: dict[str, list[Segment]], thorough: bool) -> None:
+    everything = [segment for segments in listed.values() for segment in segments]
+    store.folder.prefetch({segment.name: segment.size for segment in everything})
+
+    def problem(segment: Segment) -> str | None:
+        # A checksum would download a large remote file once more than the queries do.
+        local = not is_url(store.folder.address(segment.name))
+        try:
+            with store.folder.open(segment.name) as file:
+                name = f"{store.path}/{segment.name}"
+                return integrity.problem(file, segment.size, name, thorough=thorough and local)
+        except FileNotFoundError:
+            raise  # merged since the listing: the caller looks again
+        except OSError as error:
+            return error.strerror or "unreadable"
+
+    with ThreadPoolExecutor(8) as pool:
+        problems = dict(zip(everything, pool.map(problem, everything), strict=True))
+    for table, segments in listed.items():
+        store.segments[table] = _uncovered([s for s in segments if problems[s] is None])
+    store.damaged.update({segment.name: why for segment, why in problems.items() if why})
+
+
+def _uncovered(segments: list[Segment]) -> list[Segment]:
+    """Without the segments that a merge has replaced but not yet removed."""
+    kept = [segment for segment in segments if segment.span is None]
+    spans = {segment.span: segment for segment in segments if segment.span}
+    widest = None
+    for span in sorted(spans, key=lambda span: (*span[:3], -span.last)):
+        if widest is None or not widest.covers(span):
+            widest = span
+            kept.append(spans[span])
+    return kept

@@ -1,0 +1,229 @@
+"""The figures of a summary, from a run's aggregates."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from statistics import median
+
+import polars as pl
+
+from traceml.analyzer.aggregates import Aggregates
+from traceml.analyzer.result import (
+    Block,
+    Drift,
+    Finding,
+    Gpu,
+    Location,
+    Memory,
+    PhaseTime,
+    QuietRank,
+    Ranks,
+    SlowStep,
+    StepTime,
+    System,
+    Usage,
+)
+from traceml.analyzer.states import last_attempt
+from traceml.trace.schema import PHASES, TIMINGS
+
+_BLOCKS = 200
+_SLOWEST = 5
+_LOCATIONS = 20
+_DRIFT_STEPS = 10  # fewer leave one step in each fifth
+# A rank is quiet after this long without progress, well before that counts as a hang.
+_QUIET_S = 5.0
+_QUIET_STEPS = 10
+
+
+def step_time(aggregates: Aggregates, diagnosis: Finding) -> StepTime:
+    series = aggregates.series
+    if series.is_empty():
+        return StepTime(diagnosis, 0, *[None] * 5, {}, {}, None, None, (), None, ())  # type: ignore[arg-type, call-arg]
+    rows = pl.col("steps")
+    means = aggregates.ranks.select(
+        ((pl.col(f"{t}_ms") * rows).sum() / rows.sum()).alias(t) for t in TIMINGS
+    ).row(0, named=True)
+    greatest = series.select(pl.max(f"{t}_max_ms").alias(t) for t in TIMINGS).row(0, named=True)
+    measured = [phase for phase in PHASES if greatest[phase] is not None]
+    histograms = aggregates.histograms.partition_by("timing", as_dict=True)
+
+    def percentiles(timing: str, *fractions: float) -> list[float]:
+        values = _percentiles(histograms[timing,], fractions)
+        return [min(value, greatest[timing]) for value in values]
+
+    phases = {}
+    for phase in measured:
+        p50, p99 = percentiles(phase, 0.5, 0.99)
+        share = means[phase] / means["wall"] if means["wall"] else 0.0
+        phases[phase] = PhaseTime(means[phase], share, p50, p99, greatest[phase])
+    p50, p90, p99 = percentiles("wall", 0.5, 0.9, 0.99)
+    return StepTime(
+        diagnosis=diagnosis,
+        steps=int(series["steps"].sum()),
+        mean_ms=means["wall"],
+        p50_ms=p50,
+        p90_ms=p90,
+        p99_ms=p99,
+        max_ms=greatest["wall"],
+        phases=phases,
+        user_phases_ms=dict(aggregates.user_phases.head(50).rows()),
+        samples_per_s=_rate(series, "samples"),
+        tokens_per_s=_rate(series, "tokens"),
+        slowest=_slowest(series, phases),
+        drift=_drift(series),
+        blocks=_blocks(series, measured),
+    )
+
+
+def _percentiles(histogram: pl.DataFrame, fractions: Sequence[float]) -> list[float]:
+    """Interpolated between the two nearest rows, as SQL's quantile_cont is."""
+    reached = histogram["rows"].cum_sum()
+    values = histogram["ms"]
+    found = []
+    for fraction in fractions:
+        index, part = divmod(fraction * (reached[-1] - 1), 1)
+        ranks = pl.Series([int(index), min(int(index) + 1, reached[-1] - 1)])
+        low, high = values.gather(reached.search_sorted(ranks, side="right"))
+        found.append(low + (high - low) * part)
+    return found
+
+
+def _rate(series: pl.DataFrame, unit: str) -> float | None:
+    known = series.filter(pl.col(unit).is_not_null())
+    seconds = (known["wall_ms"] * known["steps"]).sum() / 1e3
+    work = (known[unit] * known["ranks"] * known["steps"]).sum()
+    return float(work) / float(seconds) if seconds else None
+
+
+def _slowest(series: pl.DataFrame, phases: dict[str, PhaseTime]) -> tuple[SlowStep, ...]:
+    top = series.top_k(_SLOWEST, by=["wall_max_ms", "attempt", "step"], reverse=[False, True, True])
+    slowest = []
+    for row in top.sort(-pl.col("wall_max_ms"), "attempt", "step").iter_rows(named=True):
+        # Ranks that waited for a slow one are no cause, so only the shortest wait counts.
+        times = {p: row["sync_min_ms" if p == "sync" else f"{p}_max_ms"] for p in phases}
+        excess = {p: ms - phases[p].p50_ms for p, ms in times.items() if ms is not None}
+        phase = max((p for p in excess if excess[p] > 0), key=excess.__getitem__, default=None)
+        step = (row["attempt"], row["slowest_step"], row["wall_max_ms"])
+        slowest.append(SlowStep(*step, phase, excess[phase] if phase else None))
+    return tuple(slowest)
+
+
+def _drift(series: pl.DataFrame) -> Drift | None:
+    if len(series) < _DRIFT_STEPS:
+        return None
+    wall, fifth = pl.col("wall_ms"), len(series) // 5
+    first, last = series.select(a=wall.head(fifth).median(), b=wall.tail(fifth).median()).row(0)
+    return Drift(first, last, 100 * (last / first - 1)) if first else None
+
+
+def _blocks(series: pl.DataFrame, measured: Sequence[str]) -> tuple[Block, ...]:
+    steps = pl.col("steps")
+    blocks = (
+        series.with_columns(block=(steps.cum_sum() - steps) * _BLOCKS // steps.sum())
+        .group_by("attempt", "block", maintain_order=True)
+        .agg(
+            pl.first("step"),
+            steps.sum(),
+            *((pl.col(f"{t}_ms") * steps).sum() / steps.sum() for t in ("wall", *measured)),
+        )
+    )
+    return tuple(
+        Block(attempt, step, count, wall, dict(zip(measured, phases, strict=True)))
+        for attempt, _, step, count, wall, *phases in blocks.rows()
+    )
+
+
+def ranks(aggregates: Aggregates, typical_step_ms: float | None) -> Ranks:
+    steps = pl.col("steps")
+    own = dict(
+        aggregates.ranks.filter(steps > 0)
+        .group_by("rank")
+        .agg((pl.col("own_ms") * steps).sum() / steps.sum())
+        .sort("rank")
+        .rows()
+    )
+    worst = max(own, key=own.__getitem__, default=None)
+    middle = median(own.values()) if own else None
+    patience_s = max(_QUIET_S, _QUIET_STEPS * (typical_step_ms or 0) / 1e3)
+    quiet = []
+    for state in last_attempt(aggregates.states):
+        if state.state == "running" and (beat := state.heartbeat):
+            stuck_s = beat.phase_us / 1e6 if beat.step is not None else 0.0
+            if (quiet_s := stuck_s + (state.silent_s or 0)) >= patience_s:
+                quiet.append(
+                    QuietRank(state.info.rank, quiet_s, beat.step, beat.phase, beat.location)
+                )
+    return Ranks(
+        count=len({state.info.rank for state in aggregates.states} | {*aggregates.ranks["rank"]}),
+        median_own_ms=middle,
+        worst_own_ms=own.get(worst),
+        worst_rank=worst,
+        skew_pct=100 * (own[worst] / middle - 1) if middle else None,
+        missing=aggregates.missing_ranks,
+        quiet=tuple(quiet),
+    )
+
+
+def memory(aggregates: Aggregates) -> Memory:
+    system, cells = aggregates.system, aggregates.cells
+    limits = system.select(
+        host=pl.min_horizontal("cgroup_limit_bytes", "host_total_bytes").min(),
+        gpu=pl.min("gpu_total_bytes"),
+    ).row(0, named=True)
+    stated = aggregates.environment.get("gpu.total_bytes", "")
+    gpu_limit = limits["gpu"] or (int(stated) if stated.isdecimal() else None)
+
+    def peaks(frame: pl.DataFrame, column: str) -> list[tuple[int, float]]:
+        return frame.select("rank", column).drop_nulls().group_by("rank").max().rows()
+
+    def usage(
+        column: str, found: list[tuple[int, float]], limit: float | None, *sources: pl.DataFrame
+    ) -> Usage | None:
+        rank, peak = max(found, key=lambda pair: (pair[1], -pair[0]), default=(0, 0))
+        for source in sources if peak else ():
+            values = source.filter(rank=rank)[column].drop_nulls()
+            if len(values):
+                return Usage(rank, int(values[0]), int(values[-1]), int(peak), _whole(limit))
+        return None
+
+    rss = peaks(aggregates.ranks, "rss_peak_bytes") + peaks(system, "rss_bytes")
+    workers = system.filter(pl.col("workers") > 0)
+    private = "workers_private_bytes"
+    return Memory(
+        process=usage("rss_bytes", rss, limits["host"], cells, system),
+        workers=usage(private, peaks(workers, private), limits["host"], workers),
+        gpu=usage(
+            "gpu_allocated_bytes", peaks(aggregates.ranks, "gpu_peak_bytes"), gpu_limit, cells
+        ),
+    )
+
+
+def _whole(value: float | None) -> int | None:
+    return None if value is None else int(value)
+
+
+def system(aggregates: Aggregates) -> System | None:
+    samples = aggregates.system
+    if samples["steady"].any():
+        samples = samples.filter("steady")
+    if samples.is_empty():
+        return None
+    names = [field.name for field in fields(System)][1:]
+    return System(len(samples), *samples.select(names).fill_nan(None).mean().row(0))
+
+
+def gpu(aggregates: Aggregates) -> Gpu | None:
+    means = aggregates.series.select(f"gpu_{field.name}" for field in fields(Gpu)).mean().row(0)
+    return None if means[0] is None else Gpu(*(mean or 0.0 for mean in means))
+
+
+def locations(aggregates: Aggregates) -> tuple[Location, ...]:
+    rows = aggregates.ranks["steps"].sum()
+    if not rows or aggregates.stacks.is_empty():
+        return ()
+    costliest = (
+        aggregates.stacks.drop_nulls()
+        .group_by("location", "phase")
+        .agg(pl.sum("ms") / rows, pl.sum("samples"))
+        .sort(-pl.col("ms"), "location", "phase")
+    )
+    return tuple(Location(*row) for row in costliest.head(_LOCATIONS).rows())

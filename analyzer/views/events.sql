@@ -1,0 +1,13 @@
+-- One row per rare event.
+select
+    run,
+    attempt,
+    rank,
+    step,
+    time_us / 1e3 as time_ms,  -- Since the Unix epoch, on this rank's host.
+    kind,  -- `exception`, `out_of_memory` or `recompile`.
+    phase,  -- The open phase.
+    location,  -- The line of your code.
+    layer,  -- The layer that was running.
+    detail,  -- The exception, or the reason for the recompile.
+from stored.events

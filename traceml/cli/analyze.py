@@ -1,0 +1,65 @@
+"""`traceml analyze`"""
+
+import sys
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from traceml.cli.output import Outputs, ReportFormat, Steps, check_outputs, emit_report
+from traceml.errors import TraceMLError
+
+
+def analyze(
+    run: Annotated[
+        str, typer.Argument(metavar="RUN", help="A run, a profiler trace or a step table.")
+    ],
+    format: Annotated[ReportFormat | None, typer.Option(help="[default: text]")] = None,
+    outputs: Outputs = None,
+    steps: Steps = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Show a live view until the run ends.")
+    ] = False,
+    warning: Annotated[
+        float | None,
+        typer.Option(metavar="PERCENT", help="Share of time that makes a warning. [default: 10]"),
+    ] = None,
+    critical: Annotated[
+        float | None,
+        typer.Option(metavar="PERCENT", help="Share of time that is critical. [default: 25]"),
+    ] = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Reduce the steps on a Ray cluster.")
+    ] = None,
+) -> None:
+    """Say where a run's time went, why, and what a fix would gain.
+
+    \b
+    Example:
+      traceml analyze sample_traces/input_bound
+    """
+    from traceml.analyzer import analysis
+    from traceml.analyzer.diagnoses.thresholds import Thresholds
+    from traceml.analyzer.render.report import render
+
+    check_outputs(format, outputs)
+    usual = Thresholds()
+    # Setting one threshold past the other's default takes the other along.
+    low = usual.warning if warning is None else warning / 100
+    high = max(usual.critical, low) if critical is None else critical / 100
+    thresholds = Thresholds(min(low, high) if warning is None else low, high)
+    if follow:
+        from traceml.analyzer.follow import follow as show_live
+
+        plain = format in (None, "text") or outputs
+        show_live(run, thresholds=thresholds, stream=sys.stdout if plain else sys.stderr)
+    result = analysis.analyze(run, steps=steps, thresholds=thresholds, ray=ray)
+    about = result.summary.run
+    if steps is not None and result.aggregates.ranks.is_empty():
+        raise TraceMLError(f"{run} has no step in the range {steps}. Widen it, or drop --steps.")
+    if result.aggregates.ranks.is_empty() and about.state == "completed" and about.source != "watch":
+        causes = " ".join(result.summary.notes) or (
+            "Check that the job trains a PyTorch model and that TRACEML_DISABLED is not set."
+        )
+        raise TraceMLError(f"{run} is an empty run: it has no readable step. {causes}")
+    emit_report(partial(render, result), format, outputs)

@@ -1,0 +1,87 @@
+"""`traceml sql`"""
+
+import sys
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from traceml.cli.output import Outputs, Steps, format_of, replacing
+from traceml.errors import TraceMLError
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyRelation
+
+_EXTENSIONS = {".txt": "table", ".csv": "csv", ".json": "json", ".parquet": "parquet"}
+
+
+class RowFormat(StrEnum):
+    table = "table"
+    csv = "csv"
+    json = "json"
+    parquet = "parquet"
+
+
+def sql(
+    runs: Annotated[
+        list[str], typer.Argument(metavar="RUN...", help="Runs, profiler traces or step tables.")
+    ],
+    query: Annotated[
+        str | None,
+        typer.Option("-q", "--query", help="The query. Otherwise: standard input, or a prompt."),
+    ] = None,
+    format: Annotated[RowFormat | None, typer.Option(help="[default: table]")] = None,
+    outputs: Outputs = None,
+    steps: Steps = None,
+) -> None:
+    """Query runs with DuckDB.
+
+    The views are steps, phases, ranks, metrics, stacks, system, environment, layers, kernels and
+    events.
+
+    \b
+    Example:
+      traceml sql sample_traces/healthy -q "select avg(wall_ms) from steps"
+    """
+    from traceml.analyzer.gaps import damage
+    from traceml.analyzer.prompt import prompt
+    from traceml.analyzer.render.plain import printable
+    from traceml.analyzer.render.terminal import progress
+    from traceml.analyzer.run import execute, open_database
+
+    targets: list[tuple[Path | None, str]] = [
+        (path, format_of(path, format, _EXTENSIONS)) for path in outputs or ()
+    ]
+    if not targets and format == "parquet":
+        raise TraceMLError("Parquet is written to a file. Add: -o result.parquet")
+    database = open_database([*runs], steps)
+    if query is None and sys.stdin.isatty() and not targets:
+        prompt(database, format or "table")
+    else:
+        query = sys.stdin.read() if query is None else query
+        for path, name in targets:
+            with progress(f"Writing {printable(str(path))}"):
+                execute(database, query, partial(_write, path, name))
+        if not targets:
+            execute(database, query, partial(_write, None, format or "table"))
+    for run in database.runs:
+        for note in damage(run.store):
+            print(printable(f"{run.store.name}: {note}"), file=sys.stderr)
+
+
+def _write(path: Path | None, format: str, relation: "DuckDBPyRelation | None") -> None:
+    from traceml.analyzer.render.rows import WRITERS
+
+    if relation is None:
+        raise TraceMLError("The query gives no result. End it with a select.")
+    if path is None:
+        WRITERS[format](relation, sys.stdout)
+        return
+    with replacing(path) as temporary:
+        if format == "parquet":
+            relation.write_parquet(str(temporary), compression="zstd")
+        else:
+            with temporary.open("w", encoding="utf-8", newline="") as file:
+                WRITERS[format](relation, file)
