@@ -4,8 +4,10 @@ Wherever points are merged, the largest of them is kept, so a spike survives any
 """
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Literal
 
 import polars as pl
@@ -62,6 +64,7 @@ class Heat:
     values: list[Values]  # by row, then by the chart's x
     low: float
     high: float
+    marked: list[int]  # rows of the ranks that a finding blames
 
 
 @dataclass(frozen=True)
@@ -98,11 +101,25 @@ def charts(summary: Summary, aggregates: Aggregates) -> dict[str, Chart]:
     candidates = {
         "phases": _phases(summary, aggregates, axis),
         "distribution": _distribution(summary, aggregates.histograms),
-        "ranks": _heat_map(aggregates.cells, axis),
+        "ranks": _heat_map(summary, aggregates.cells, axis),
         "memory": _memory(steady, memory, axis),
         "gpu-time": _over_steps(steady, gpu, "ms", axis),
     }
     return {name: chart for name, chart in candidates.items() if chart} | found
+
+
+def overlay(base: Summary, head: Summary) -> Chart | None:
+    """The step times of two runs, against the steps since each one's warm-up."""
+    sides = {"base": base.step_time.blocks, "head": head.step_time.blocks}
+    ends = {name: list(accumulate(x.steps for x in blocks)) for name, blocks in sides.items()}
+    if not all(ends.values()):
+        return None
+    edges = sorted({0, *ends["base"], *ends["head"]})
+    lines = []
+    for name, blocks in sides.items():
+        places = (bisect_right(ends[name], x) for x in edges[:-1])
+        lines.append(Line(name, [blocks[i].wall_ms if i < len(blocks) else None for i in places]))
+    return Chart("step", "ms", [Level(list(edges[:-1]), lines, list(edges[1:]))])
 
 
 def sparkline(series: pl.DataFrame, points: int) -> tuple[float, ...]:
@@ -240,7 +257,7 @@ def _distribution(summary: Summary, histograms: pl.DataFrame) -> Chart | None:
     return Chart("ms", "steps", [level], marks, log_x=log_x)
 
 
-def _heat_map(cells: pl.DataFrame, axis: _StepAxis) -> Chart | None:
+def _heat_map(summary: Summary, cells: pl.DataFrame, axis: _StepAxis) -> Chart | None:
     cells = axis.place(cells).drop_nulls("own_ms")
     if cells["rank"].n_unique() < 2:
         return None
@@ -261,7 +278,9 @@ def _heat_map(cells: pl.DataFrame, axis: _StepAxis) -> Chart | None:
     high = min(max(_number(own.max()), _HEAT_TOP[0] * low), _HEAT_TOP[1] * _number(own.median()))
     labels = [f"{first}" if first == last else f"{first}-{last}" for _, first, last in rows.rows()]
     level = Level(columns["x"].to_list(), [], columns["until"].to_list())
-    heat = Heat(labels, values, low, high)
+    blamed = [rank for finding in summary.findings for rank in finding.ranks]
+    marked = cells.filter(pl.col("rank").is_in(blamed))["row"].unique().sort().to_list()
+    heat = Heat(labels, values, low, high, marked)
     return Chart("step", "rank", [level], attempts=axis.attempts, heat=heat)
 
 

@@ -13,7 +13,6 @@ WIDTH = 80
 _LABEL = 10
 _NAME = 14
 _BAR = 30
-_MOST_USER_PHASES = 6
 
 
 def card(summary: Summary, colour: bool = False) -> str:
@@ -74,11 +73,8 @@ def _phases(summary: Summary, colour: bool, block: str) -> list[str]:
         figures = f"{duration(time.mean_ms):>9} {percent(time.share):>5}"
         painted = paint(bar, PHASE_COLOURS[name] if colour else None)
         lines.append(f"{'':{_LABEL}}{name:{_NAME}}{figures}  {painted}".rstrip())
-    own = sorted(summary.step_time.user_phases_ms.items(), key=lambda item: -item[1])
-    for name, ms in own[:_MOST_USER_PHASES]:
+    for name, ms in wording.user_phases(summary):
         label = wrap(name, WIDTH - _LABEL - 16)[0]
         pad = " " * (_NAME - 2 - cell_len(label))
         lines.append(f"{'':{_LABEL + 2}}{label}{pad} {duration(ms):>8}")
-    if rest := own[_MOST_USER_PHASES:]:
-        lines.append(f"{'':{_LABEL + 2}}and {len(rest):,} more")
     return lines

@@ -38,7 +38,7 @@ def _phases(summary: Summary) -> list[str]:
     for name, time in wording.shown_phases(summary).items():
         tails = " | ".join(map(duration, (time.p50_ms, time.p99_ms, time.max_ms)))
         rows.append(f"| {name} | {duration(time.mean_ms)} | {percent(time.share)} | {tails} |")
-    for name, ms in summary.step_time.user_phases_ms.items():
+    for name, ms in wording.user_phases(summary):
         rows.append(f"| other: {markdown(name)} | {duration(ms)} | | | | |")
     header = ["", "| Phase | Mean | Share | p50 | p99 | Max |", "|---|--:|--:|--:|--:|--:|"]
     return header + rows if rows else []

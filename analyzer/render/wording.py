@@ -7,6 +7,7 @@ from traceml.analyzer.result import Finding, Layer, PhaseTime, Summary
 
 # A card is read at a glance. The JSON, the HTML report and SQL have the rest.
 _MOST_ROWS = 3
+_MOST_USER_PHASES = 6
 # Below this share of the step, a line of source is no lead worth following.
 _HOT_LINE_SHARE = 0.02
 _CAUSES = {
@@ -86,6 +87,13 @@ def rate(value: float) -> str:
 def shown_phases(summary: Summary) -> dict[str, PhaseTime]:
     """The phases that occurred."""
     return {name: time for name, time in summary.step_time.phases.items() if time.max_ms > 0}
+
+
+def user_phases(summary: Summary) -> list[tuple[str, float]]:
+    """The user's own phases and their means, the costliest first. The rest make one last row."""
+    own = sorted(summary.step_time.user_phases_ms.items(), key=lambda item: -item[1])
+    shown, rest = own[:_MOST_USER_PHASES], own[_MOST_USER_PHASES:]
+    return [*shown, (f"{len(rest):,} more", sum(ms for _, ms in rest))] if rest else shown
 
 
 def facts(summary: Summary) -> dict[str, list[str]]:

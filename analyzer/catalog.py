@@ -1,0 +1,149 @@
+"""The runs in a folder and what is known of each, analyzed again only when it may have changed."""
+
+import math
+import os
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import msgspec
+
+from traceml.analyzer.analysis import Analysis, analyze
+from traceml.analyzer.diff import compare
+from traceml.analyzer.diff.result import Comparison
+from traceml.analyzer.feed import RECENT_STEPS, pause_after
+from traceml.analyzer.folder import is_run
+from traceml.analyzer.result import Summary
+from traceml.errors import TraceMLError
+from traceml.trace.layout import JOURNAL_DIR, RANKS_DIR, SUMMARY_JSON
+from traceml.trace.schema import TABLES
+
+# Deep enough for sweep/config/repeat. The limit on folders keeps a data set from being walked.
+_DEPTH = 3
+_MOST_FOLDERS = 5_000
+# The list answers after this long, and the page asks again for the verdicts that are missing.
+_LIST_PATIENCE_S = 2.0
+# Whole analyses are large, so only those of the runs opened last are kept.
+_KEPT_ANALYSES = 4
+
+
+@dataclass(frozen=True)
+class Entry:
+    summary: Summary | None = None
+    analysis: Analysis | None = None
+    problem: str = "analyzing..."  # why there is no summary
+    changed_ns: int = 0  # of the run's folders, when it was read
+    due: float = math.inf  # when a running run may be read again
+    version: str = field(default_factory=lambda: str(time.time_ns()))
+
+    @property
+    def live(self) -> bool:
+        return self.summary is not None and self.summary.run.state == "running"
+
+
+_PENDING = Entry()
+
+
+class Catalog:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.resolve()
+        self._entries: dict[Path, Entry] = {}
+        self._lock = threading.Lock()  # one analysis at a time, however many pages are open
+
+    def find(self) -> dict[str, Path]:
+        """The runs by name, the newest first."""
+        found, queue = [], [(self.folder, 0)]
+        for path, depth in queue:
+            with suppress(OSError, TraceMLError):  # unreadable, or removed a moment ago
+                if not path.resolve().is_relative_to(self.folder):
+                    continue
+                if is_run(path):
+                    name = str(path.relative_to(self.folder)) if depth else path.name
+                    found.append((-_changed_ns(path, RANKS_DIR), name, path))
+                elif depth < _DEPTH:
+                    with os.scandir(path) as entries:
+                        inside = [x for x in entries if x.is_dir() and not x.name.startswith(".")]
+                    room = max(_MOST_FOLDERS - len(queue), 0)
+                    queue += [(Path(x.path), depth + 1) for x in inside[:room]]
+        return {name: path for _, name, path in sorted(found)}
+
+    def entries(self, runs: dict[str, Path]) -> dict[str, Entry]:
+        deadline = time.monotonic() + _LIST_PATIENCE_S
+        with self._lock:
+            for run in runs.values():
+                if self._is_stale(run) and time.monotonic() < deadline:
+                    self._read(run, stored_will_do=True)
+            return {name: self._entries.get(run, _PENDING) for name, run in runs.items()}
+
+    def opened(self, run: Path) -> Entry:
+        """An entry that has the analysis, unless the run cannot be read."""
+        with self._lock:
+            if self._is_stale(run) or self._entries[run].analysis is None:
+                self._read(run, stored_will_do=False)
+            return self._entries[run]
+
+    def compare(self, base: Path, head: Path) -> Comparison:
+        with self._lock:
+            for run in (base, head):
+                self._refuse_links_out(run)
+            return compare(str(base), str(head))
+
+    def _is_stale(self, run: Path) -> bool:
+        if (entry := self._entries.get(run)) is None:
+            return True
+        return time.monotonic() >= entry.due if entry.live else _changed_ns(run) != entry.changed_ns
+
+    def _read(self, run: Path, *, stored_will_do: bool) -> None:
+        began, changed_ns = time.process_time(), _changed_ns(run)
+        try:
+            self._refuse_links_out(run)
+            summary = _stored_summary(run, changed_ns) if stored_will_do else None
+            analysis = None if summary else _analyze(run)
+            entry = Entry(analysis.summary if analysis else summary, analysis)
+        except (TraceMLError, OSError) as error:
+            entry = Entry(problem=str(error))
+        self._entries.pop(run, None)
+        # Running runs share one budget, so ten of them cost no more than one.
+        sharing = 1 + sum(other.live for other in self._entries.values())
+        due = time.monotonic() + pause_after(sharing * (time.process_time() - began))
+        self._entries[run] = replace(entry, changed_ns=changed_ns, due=due)
+        whole = [path for path, kept in self._entries.items() if kept.analysis and not kept.live]
+        for path in whole[:-_KEPT_ANALYSES]:
+            self._entries[path] = replace(self._entries[path], analysis=None)
+
+    def _refuse_links_out(self, run: Path) -> None:
+        for path in (*run.glob("*"), *run.glob("*/*")):
+            if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(self.folder):
+                raise TraceMLError(
+                    f"{path.relative_to(run)} links to outside this folder, so the run is not "
+                    "served. Use traceml analyze on it."
+                )
+
+
+def _changed_ns(run: Path, *folders: str) -> int:
+    """Files are renamed into place, so a folder's time tells when any of its files changed."""
+    times = [0]
+    for folder in folders or (RANKS_DIR, JOURNAL_DIR, *TABLES):
+        with suppress(OSError):
+            times.append((run / folder).stat().st_mtime_ns)
+    return max(times)
+
+
+def _stored_summary(run: Path, changed_ns: int) -> Summary | None:
+    """What the launcher wrote at the end, if nothing was recorded since."""
+    with suppress(OSError, msgspec.MsgspecError):
+        if (run / SUMMARY_JSON).stat().st_mtime_ns >= changed_ns:
+            summary = msgspec.json.decode((run / SUMMARY_JSON).read_bytes(), type=Summary)
+            return None if summary.run.state == "running" else summary
+    return None
+
+
+def _analyze(run: Path) -> Analysis:
+    """The recent steps of a run that is still going, and all of one that has ended."""
+    if any(run.glob(f"{JOURNAL_DIR}/*")):
+        recent = analyze(str(run), last=RECENT_STEPS)
+        if recent.summary.run.state == "running":
+            return recent
+    return analyze(str(run))

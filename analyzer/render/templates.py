@@ -1,0 +1,60 @@
+"""Fills the HTML templates in assets/. Whatever is put into one is escaped."""
+
+import json
+import os
+from functools import cache
+from importlib.resources import files
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from markupsafe import Markup, escape
+
+from traceml.analyzer.render import wording
+from traceml.analyzer.render.palette import PHASE_COLOURS
+from traceml.analyzer.render.plain import duration, percent, printable
+from traceml.analyzer.result import to_dict
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+_PACKAGE = "traceml.analyzer.render"
+
+
+def fill(template: str, **values: object) -> str:
+    """ASCII, so that the page reads the same through any pipe and without a declared charset."""
+    text = _environment().get_template(template).render(values)
+    return text.encode("ascii", "xmlcharrefreplace").decode() + "\n"
+
+
+@cache
+def _asset(name: str) -> Markup:
+    return Markup((files(_PACKAGE) / "assets" / name).read_text(encoding="utf-8"))
+
+
+def _finalize(value: object) -> object:
+    return printable(value) if type(value) is str else value
+
+
+@cache
+def _environment() -> "Environment":
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    environment = Environment(
+        loader=PackageLoader(_PACKAGE, "assets"),
+        autoescape=True,
+        finalize=_finalize,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+    )
+    environment.globals.update(
+        asset=_asset, wording=wording, colours=PHASE_COLOURS, served=False, version=""
+    )
+    environment.filters.update(
+        duration=lambda ms: "" if ms is None else duration(ms),
+        percent=percent,
+        lines=lambda text: escape(printable(text, newlines=True)),
+        address=lambda name: quote(os.fsencode(name), safe=""),
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.policies["json.dumps_function"] = lambda x, **how: json.dumps(to_dict(x), **how)
+    return environment
