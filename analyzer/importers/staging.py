@@ -1,5 +1,6 @@
 """Writes an imported run aside, and renames it into place once it is whole."""
 
+import io
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -9,9 +10,12 @@ from pathlib import Path
 import polars as pl
 
 from traceml.errors import TraceMLError
+from traceml.trace.integrity import CHECKSUM_KEY, VERSION_KEY, checksum
 from traceml.trace.layout import holds_recorded_data
 from traceml.trace.schema import FORMAT_VERSION, TABLES
 
+# Each rank gets a file, and the largest jobs have about 100,000.
+MAX_RANKS = 250_000
 TYPES: dict[str, type[pl.DataType]] = {
     "int32": pl.Int32,
     "int64": pl.Int64,
@@ -60,9 +64,14 @@ def write_rows(folder: Path, table: str, number: int, rows: pl.DataFrame) -> Non
         (pl.col(name) if name in given else pl.lit(None)).cast(TYPES[kind]).alias(name)
         for name, kind in TABLES[table].items()
     ]
-    rows.select(columns).write_parquet(
-        folder / table / f"imported-{number}.parquet",
-        mkdir=True,
-        row_group_size=131_072,
-        metadata={"traceml_format": str(FORMAT_VERSION)},
-    )
+    file = io.BytesIO()
+    # The footer holds a checksum of what precedes it, which replaces a blank of the same length.
+    blank = f"{0:019}:{0:08x}"
+    metadata = {VERSION_KEY: str(FORMAT_VERSION), CHECKSUM_KEY: blank}
+    rows.select(columns).write_parquet(file, row_group_size=131_072, metadata=metadata)
+    content = file.getvalue()
+    data_bytes = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
+    crc = checksum(file, data_bytes).zfill(len(blank))
+    before, _, after = content.rpartition(blank.encode())
+    (folder / table).mkdir(exist_ok=True)
+    (folder / table / f"imported-{number}.parquet").write_bytes(before + crc.encode() + after)

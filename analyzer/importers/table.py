@@ -10,14 +10,12 @@ from traceml.analyzer.importers.cells import decimal_mark, refuse, typed
 from traceml.analyzer.importers.columns import ELAPSED, LABELS, Column, Names, unused_times
 from traceml.analyzer.importers.reshape import from_clock, joined, widened
 from traceml.analyzer.importers.sheets import ROW, Sheet, read_sheets
-from traceml.analyzer.importers.staging import write_rows
+from traceml.analyzer.importers.staging import MAX_RANKS, write_rows
 from traceml.analyzer.render.plain import plural
 from traceml.errors import TraceMLError
 from traceml.trace.layout import RankInfo
 from traceml.trace.schema import PHASES
 
-# Each rank gets a file, and the largest jobs have about 100,000.
-MAX_RANKS = 250_000
 # Phases may pass their step by what rounding explains, up to this share of it.
 _ROUNDING_SHARE = 0.05
 # How many keys are compared in memory at once, where a table's order proves nothing.
