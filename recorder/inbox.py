@@ -1,0 +1,102 @@
+"""What the job's threads hand to the writer's. It takes no lock: the GIL makes each step atomic."""
+
+import dataclasses
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from traceml.recorder.masking import mask, mask_tag
+from traceml.trace.journal import KINDS
+from traceml.trace.layout import Failure
+
+Row = tuple[Any, ...]
+
+# Rows of one kind that may wait: most of a minute at 2,000 steps a second, and about 50 MB.
+MOST_ROWS = 100_000
+# From here on the writer is woken, and does not wait for its next turn.
+_MANY_ROWS = 4096
+_MOST_NOTES = 32
+_MOST_SETTINGS = 1024
+_MOST_CHARACTERS = 4000
+
+
+class Inbox:
+    def __init__(self, first_step: Callable[[], None], crowded: Callable[[bool], None]) -> None:
+        """`crowded` is told whether rows are being dropped. Both run on the caller's thread."""
+        self.rows: dict[str, deque[Row]] = {kind: deque() for kind in KINDS if kind != "heartbeat"}
+        self.settings: dict[str, str] = {}
+        self.notes: dict[str, None] = {}
+        self.failure: Failure | None = None
+        self.dropped_rows = 0
+        self.has_steps = False
+        self._first_step = first_step
+        self._crowded = crowded
+        self._steps = self.rows["steps"]
+        self._few_steps = 0  # so that the first step takes the long way
+
+    def add_step(self, row: Row) -> None:
+        """A finished step. traceml.trace.columns lists its values."""
+        if len(self._steps) < self._few_steps:
+            self._steps.append(row)
+            return
+        if not self.has_steps:
+            self._first_step()
+            self._few_steps, self.has_steps = _MANY_ROWS, True
+        self.add("steps", row)
+
+    def add_device(self, row: Row) -> None:
+        """The device's readings for a step, which may have been added a while ago."""
+        self.add("device", row)
+
+    def add(self, table: str, row: Row) -> None:
+        """A row with the columns of `table`, less `attempt` and `rank`."""
+        rows = self.rows[table]
+        waiting = len(rows)
+        if waiting < MOST_ROWS:
+            rows.append(row)
+        else:
+            self.dropped_rows += 1
+        if waiting in (_MANY_ROWS, MOST_ROWS):
+            self._crowded(waiting == MOST_ROWS)
+
+    def event(
+        self,
+        kind: str,
+        step: int | None,
+        phase: str | None,
+        location: str | None = None,
+        layer: str | None = None,
+        detail: str | None = None,
+    ) -> None:
+        detail = detail and _storable(detail)
+        self.add("events", (step, time.time_ns() // 1000, kind, phase, location, layer, detail))
+
+    def describe(self, settings: Mapping[str, object]) -> None:
+        """Settings for the `environment` table. A key's last value wins; None is no value."""
+        for key, value in settings.items():
+            if value is None or (len(self.settings) >= _MOST_SETTINGS and key not in self.settings):
+                continue
+            text = str(value).lower() if isinstance(value, bool) else str(value)
+            if key.startswith("tag."):
+                text = mask_tag(key, text)
+            if self.settings.get(key) != text:
+                self.settings[key] = text
+                self.add("environment", (key, text[:_MOST_CHARACTERS]))
+
+    def note(self, sentence: str) -> None:
+        """A limit of the measurement, for the report."""
+        if len(self.notes) < _MOST_NOTES:
+            self.notes[_storable(sentence)] = None
+
+    def fail(self, failure: Failure) -> None:
+        self.failure = dataclasses.replace(failure, message=_storable(failure.message))
+
+    def take(self, kind: str) -> list[Row]:
+        rows = self.rows[kind]
+        return [rows.popleft() for _ in range(len(rows))]
+
+
+def _storable(text: str) -> str:
+    # Cut after masking, or the start of a secret might no longer look like one.
+    return mask(text[: 2 * _MOST_CHARACTERS])[:_MOST_CHARACTERS]

@@ -1,0 +1,84 @@
+"""Hides secrets and home directories in text that goes into a trace."""
+
+import os
+import re
+from collections.abc import Sequence
+
+HIDDEN = "***"
+
+# Whole words of a name, so that --hf-token and apiKey are secret, and --max-tokens is not.
+_SECRET_WORDS = re.compile(
+    r"(?:^|_)(?:\w*(?:token|secret|password|passwd|passphrase|apikey|accesskey|authkey)"
+    r"|secrets|key|pass|pwd|pw|pat|auth|authorization|credentials?|creds|cookie|signature|sig"
+    r"|dsn|webhook)(?:_|$)"
+)
+_ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]{1,80})(["']?(?:\s*=\s*|:\s*))(?=\S)""")
+_VALUE = re.compile(r""""[^"]*"|'[^']*'|(?:(?:bearer|basic|token) +)?[^\s&]+""", re.IGNORECASE)
+_OPTION = re.compile(r"(?<!\S)(--?[\w.-]{1,80})(\s+)(?=[^\s-])")
+_URL_USER = re.compile(r"(?<=://)[^/\s]+(?=@)")
+_URL_QUERY = re.compile(r"(://[^\s?]{1,500}\?)[^\s\"']+")
+_KNOWN_TOKEN = re.compile(
+    r"(?<![A-Za-z0-9])(?:hf_[A-Za-z0-9]{12,}|(?:sk-|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|AIza"
+    r"|wandb_v1_)[\w-]{12,}|(?:AKIA|ASIA)[A-Z0-9]{12,}|eyJ[\w-]{8,}\.[\w.-]+"
+    r"|(?i:bearer) +[\w.~+/=-]{8,})"
+)
+_LONG_WORD = re.compile(r"[A-Za-z0-9+/_-]{20,}")
+_UNBROKEN = re.compile(r"[A-Za-z0-9]{20,}")
+_CASE_CHANGE = re.compile(r"[a-z][A-Z0-9]|[0-9][A-Za-z]")
+
+
+def _is_secret_name(name: str) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z0-9]+", "_", name[-80:]).lower()
+    return _SECRET_WORDS.search(words) is not None
+
+
+def mask(text: str) -> str:
+    text = text.encode(errors="replace").decode()
+    home = os.path.expanduser("~").rstrip("/")
+    if home:
+        text = re.sub(rf"(?<![\w.-]){re.escape(home)}(?![\w.-])", "~", text)
+    text = _URL_QUERY.sub(rf"\1{HIDDEN}", _URL_USER.sub(HIDDEN, text))
+    text = _mask_values(_OPTION, _mask_values(_ASSIGNMENT, text))
+    return _LONG_WORD.sub(_mask_if_random, _KNOWN_TOKEN.sub(HIDDEN, text))
+
+
+def mask_arguments(arguments: Sequence[str]) -> list[str]:
+    masked = []
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        name, equals, _ = argument.partition("=")
+        follows_name = (
+            previous.startswith("-") and "=" not in previous and _is_secret_name(previous)
+        )
+        if follows_name and not argument.startswith("--"):
+            masked.append(HIDDEN)
+        elif equals and re.fullmatch(r"[\w.+-]+", name) and _is_secret_name(name):
+            masked.append(f"{mask(name)}={HIDDEN}")
+        else:
+            masked.append(mask(argument))
+    return masked
+
+
+def mask_tag(name: str, value: str) -> str:
+    """A tag is meant to be read and is often a hash, so looking random does not hide it."""
+    return (
+        HIDDEN if _is_secret_name(name) else _KNOWN_TOKEN.sub(HIDDEN, _URL_USER.sub(HIDDEN, value))
+    )
+
+
+def _mask_values(names: re.Pattern[str], text: str) -> str:
+    kept, start = [], 0
+    for name in names.finditer(text):
+        value = _VALUE.match(text, name.end())
+        if value and name.start() >= start and _is_secret_name(name[1]):
+            kept.append(text[start : name.end()] + HIDDEN)
+            start = value.end()
+    return "".join(kept) + text[start:]
+
+
+def _mask_if_random(match: re.Match[str]) -> str:
+    """Names and paths are words with separators. Keys keep changing between cases and digits."""
+    word = match[0]
+    mixed = all(re.search(kind, word) for kind in ("[a-z]", "[A-Z]"))
+    if mixed and len(_CASE_CHANGE.findall(word)) >= len(word) / 5:
+        return HIDDEN
+    return _UNBROKEN.sub(lambda run: HIDDEN if re.search(r"\d.*\d", run[0]) else run[0], word)

@@ -1,0 +1,287 @@
+"""The recorder's one background thread. It samples, journals and seals; the job never waits for it."""
+
+import dataclasses
+import os
+import queue
+import random
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from traceml.errors import TraceMLError
+from traceml.recorder import stacks
+from traceml.recorder.context import Context
+from traceml.recorder.environment import thread_settings
+from traceml.recorder.inbox import Inbox
+from traceml.recorder.placement import Placement
+from traceml.recorder.position import Position as Position
+from traceml.recorder.position import heartbeat
+from traceml.recorder.rank_files import RankFiles
+from traceml.recorder.warning import warn_once
+from traceml.trace.layout import Heartbeat, RankInfo
+
+# Half of the second that a kill may cost. The rest is for a busy host and a slow disk.
+FLUSH_S = 0.5
+# Stack samples are a twentieth of the time trained so far apart, within these bounds: some 45 in
+# the first two seconds, and later four a second. Each gap is random, or it could match the steps.
+_SAMPLE_GAPS_S = (0.025, 0.25)
+_SAMPLE_GAP_SHARE = 0.05
+
+
+class _Closing(Exception):
+    """Abandons a merge, which the end of the job need not wait for."""
+
+
+class Writer(Inbox):
+    def __init__(
+        self,
+        run_dir: str | os.PathLike[str] | None,
+        source: str,
+        position: Callable[[], Position] | None = None,
+    ) -> None:
+        super().__init__(self._note_training_thread, self._make_room)
+        # Our thread must import nothing: that fails at exit, and a loader worker forked meanwhile
+        # would inherit half a module. Processes that never record are spared pyarrow altogether.
+        import_module("traceml.trace.compaction")
+        self.source = source
+        watch = source == "watch"
+        self.thread_id = threading.main_thread().ident if watch else threading.get_ident()
+        start = Position(None, None, time.perf_counter_ns(), (), 0, 0, 0)
+        self._position = position or (lambda: start._replace(since_ns=time.perf_counter_ns()))
+        self._samples_stacks = position is not None
+        self._place = Placement(run_dir)
+        self._context = Context(self.describe, watch=watch)
+        self._random = random.Random()  # never the job's own generator
+        self._pid = os.getpid()
+        self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._closing = False
+        self._failing = False
+        self._where: tuple[Position, str | None, str | None] = start, None, None
+        self._sampled_ns = start.since_ns
+        self._training_since: float | None = None
+        self._flushed_at = self._progress_at = 0.0
+        self._thread = threading.Thread(target=self._run, name="traceml-writer", daemon=True)
+        with suppress(RuntimeError):  # the interpreter is shutting down; `close` does the work
+            self._thread.start()
+
+    @property
+    def run_dir(self) -> Path | None:
+        """Known once the rank is, which is after `flush` at the latest."""
+        return self._place.files.run_dir if self._place.files else None
+
+    def use_gpu(self, uuid: str) -> None:
+        self._context.use_gpu(uuid)
+
+    def flush(self, timeout: float = 5.0) -> bool:
+        """Wait until everything added so far can be read. Returns whether it can."""
+        if os.getpid() != self._pid:
+            return False
+        if self._closing or not self._thread.is_alive():
+            return not self._thread.is_alive() and not self._failing
+        done = threading.Lock()
+        done.acquire()
+        self._requests.put(done)
+        return (
+            self._wait(lambda seconds: done.acquire(timeout=seconds), timeout) and not self._failing
+        )
+
+    def close(self, timeout: float = 10.0) -> None:
+        """Seal the rank, and give up on a folder that has not answered for `timeout` seconds."""
+        if os.getpid() != self._pid or self._closing:
+            return
+        if not self.has_steps:
+            self._note_training_thread()
+        self._closing = True
+        self._requests.put(None)
+
+        def ended(seconds: float) -> bool:
+            self._thread.join(seconds)
+            return not self._thread.is_alive()
+
+        if self._thread.ident is None:
+            self._run()
+        elif self._thread is not threading.current_thread():
+            self._wait(ended, timeout)
+
+    def _wait(self, done: Callable[[float], bool], timeout: float) -> bool:
+        asked_at = time.monotonic()
+        while not done(min(timeout, FLUSH_S)):
+            if time.monotonic() - max(asked_at, self._progress_at) > timeout:
+                self._warn_of_silence()
+                return False
+        return True
+
+    def _note_training_thread(self) -> None:
+        self.describe(thread_settings())
+        self._place.notice_group()
+
+    def _make_room(self, dropping: bool) -> None:
+        if os.getpid() == self._pid and not self._closing:
+            if dropping:
+                self._warn_of_silence()
+            else:
+                self._requests.put(None)
+
+    def _warn_of_silence(self) -> None:
+        warn_once(
+            f"{self._place.destination} does not answer, so the trace will lack rows. "
+            "Training goes on."
+        )
+
+    # Everything below runs on the writer's thread.
+
+    def _run(self) -> None:
+        self._guarded(self._sample_system)
+        request, woken = None, True
+        sample_at = time.monotonic()
+        while not self._closing:
+            now = time.monotonic()
+            if now >= sample_at:
+                self._guarded(self._sample_stack)
+                sample_at = now + self._sample_gap_s(now)
+                if now >= self._context.due:
+                    self._guarded(self._sample_system)
+            if woken or sample_at > self._flushed_at + FLUSH_S:
+                self._guarded(self._flush, request is not None)
+            if request:
+                request.release()
+            if self._place.files:
+                self._guarded(self._place.files.compact, self._keep_up)
+            try:
+                request = self._requests.get(timeout=max(0, sample_at - time.monotonic()))
+                woken = True
+            except queue.Empty:
+                request, woken = None, False
+        self._guarded(self._finish)
+
+    def _guarded(self, work: Callable[..., None], *arguments: Any) -> None:
+        """The boundary between this thread and the job: whatever goes wrong costs one warning."""
+        try:
+            work(*arguments)
+        except _Closing:
+            pass
+        except OSError as error:
+            reason = error.strerror or error
+            warn_once(
+                f"cannot write to {self._place.destination} ({reason}), so the trace may lack "
+                "rows. Training goes on. TRACEML_RUN_DIR chooses another folder."
+            )
+        except TraceMLError as error:
+            warn_once(f"not recording: {error}. Training goes on.")
+        except Exception as error:  # noqa: BLE001
+            self.note(f"A part of the recorder failed ({error!r}), so this trace may lack rows.")
+            warn_once(f"a part of the recorder failed ({error!r}). Training goes on.")
+
+    def _sample_gap_s(self, now: float) -> float:
+        shortest, longest = _SAMPLE_GAPS_S
+        gap_s = (now - (self._training_since or 0)) * _SAMPLE_GAP_SHARE
+        if self._training_since is None:
+            gap_s = longest / 2
+        return min(longest, max(shortest, gap_s)) * self._random.uniform(0.25, 1.75)
+
+    def _look(self) -> tuple[Position, str | None, str | None]:
+        self._where = self._position(), *stacks.sample(self.thread_id)
+        return self._where
+
+    def _sample_stack(self) -> None:
+        position, location, stack = self._look()
+        now_ns = time.perf_counter_ns()
+        us, self._sampled_ns = (now_ns - self._sampled_ns) // 1000, now_ns
+        if self._training_since is None and position.step:
+            self._training_since = time.monotonic()
+        if self._samples_stacks and stack and not self._closing:
+            time_us = (now_ns + self._place.epoch_ns) // 1000
+            self.add("stacks", (position.step, time_us, us, position.phase, location, stack))
+
+    def _sample_system(self) -> None:
+        if row := self._context.sample(self.thread_id, self._where[0].step, self._flush_if_due):
+            self.add("system", row)
+
+    def _flush_if_due(self) -> None:
+        self._progress_at = time.monotonic()
+        crowded = not self._requests.empty() and self._progress_at > self._flushed_at + FLUSH_S / 10
+        if self._place.files and (crowded or self._progress_at > self._flushed_at + FLUSH_S / 2):
+            self._guarded(self._write, self._place.files)
+
+    def _keep_up(self) -> None:
+        if self._closing:
+            raise _Closing
+        self._flush_if_due()
+
+    def _flush(self, urgent: bool) -> None:
+        self._flushed_at, self._failing = time.monotonic(), True
+        place = self._place
+        if place.has_moved():
+            place.leave(self._end_rank)
+        if place.files is None:
+            place.open(self.source, now=urgent or self.has_steps)
+            if place.files:
+                place.files.append("environment", list(self.settings.items()))
+                if place.files.info.rank == 0:  # a thousand ranks need not all ask
+                    self._guarded(self._context.ask_git)
+        if place.files and place.identity:
+            identity = place.identity
+            self.describe({"world_size": identity.world_size, "backend": identity.backend})
+            self._write(place.files)
+        self._failing = False
+
+    def _write(self, files: RankFiles) -> None:
+        self._flushed_at = time.monotonic()
+        # The position first: a step that it shows as finished is then among the rows.
+        beat = self._heartbeat(files)
+        for kind, rows in self.rows.items():
+            if rows or kind == "device":
+                rss_bytes = self._context.rss_bytes() if kind == "steps" else None
+                files.append(kind, self.take(kind), rss_bytes)
+        info = files.info
+        if (info.source, len(info.notes), info.failure) != (
+            self.source,
+            len(self.notes),
+            self.failure,
+        ):
+            files.info = self._info(files)
+        files.write(beat)
+        self._progress_at = time.monotonic()
+
+    def _heartbeat(self, files: RankFiles) -> Heartbeat:
+        # Once `close` is called, the thread's stack shows only that.
+        where = (self._position(), *self._where[1:]) if self._closing else self._look()
+        return heartbeat(*where, self.dropped_rows + files.dropped_rows)
+
+    def _info(self, files: RankFiles) -> RankInfo:
+        return dataclasses.replace(
+            files.info, source=self.source, notes=tuple(self.notes), failure=self.failure
+        )
+
+    def _finish(self) -> None:
+        if self._context.wants_last_sample:
+            self._guarded(self._sample_system)
+        self._guarded(self._flush, True)
+        self._guarded(self._context.close)
+        files = self._place.files
+        if files is None:
+            return
+        self._guarded(self._write, files)
+        if self.source != "watch" and not self.failure and self._place.is_bystander():
+            self._place.leave(self._end_rank)
+        else:
+            self._end_rank(files)
+
+    def _end_rank(self, files: RankFiles) -> None:
+        def made_progress() -> None:
+            self._progress_at = time.monotonic()
+
+        self._failing = True
+        info = dataclasses.replace(
+            self._info(files),
+            state="failed" if self.failure else "completed",
+            end_us=time.time_ns() // 1000,
+            dropped_rows=self.dropped_rows,
+            heartbeat=self._heartbeat(files),
+        )
+        files.finish(info, made_progress)
+        self._failing = False

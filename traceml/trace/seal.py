@@ -1,0 +1,148 @@
+"""Finishes the work of ranks that were killed, so that their run is plain Parquet."""
+
+import dataclasses
+import re
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from traceml.trace import liveness
+from traceml.trace.integrity import problem, require_readable
+from traceml.trace.layout import JOURNAL_DIR, RANKS_DIR, RankInfo, Span, write_info
+from traceml.trace.schema import TABLES
+
+_RANK_FILE = re.compile(r"a(\d{1,9})-r(\d{1,9})\.json", re.ASCII)
+_UNFINISHED_FILE = re.compile(r"\.(a\d+-r\d+-[\d-]+\.parquet)\.\d+\.tmp", re.ASCII)
+
+Key = tuple[int, int]  # attempt and rank
+
+
+@dataclass(frozen=True)
+class Sealed:
+    ranks: tuple[RankInfo, ...]  # that were sealed now
+    live: tuple[RankInfo, ...]  # that were left alone
+    damaged: tuple[Path, ...]  # journals, kept under a new name because parts were unreadable
+
+
+def seal_run(run_dir: Path, launch: str | None = None) -> Sealed:
+    """Seal every rank that has ended or, given a `launch` that has ended, only its ranks."""
+    journals = _spans(run_dir / JOURNAL_DIR)
+    unfinished = [
+        info
+        for info in _ranks(run_dir, journals)
+        if (info.state == "running" or (info.attempt, info.rank) in journals)
+        and launch in (None, info.launch)
+    ]
+    live = _live(run_dir, unfinished, wait=launch is None)
+    dead = [info for info in unfinished if info not in live]
+    if not dead:
+        return Sealed((), tuple(live), ())
+
+    _remove_leftovers(run_dir, {(info.attempt, info.rank) for info in dead})
+    # A rank may have ended, or begun another journal, while we looked for signs of life.
+    dead = [liveness.read_info(run_dir / info.path) or info for info in dead]
+    journals = _spans(run_dir / JOURNAL_DIR)
+    segments = {table: _spans(run_dir / table) for table in TABLES}
+    damaged = []
+    for info in dead:
+        key = info.attempt, info.rank
+        sealed = {table: spans[key] for table, spans in segments.items()}
+        damaged += _seal_rank(run_dir, info, journals[key], sealed)
+    return Sealed(tuple(dead), tuple(live), tuple(damaged))
+
+
+def _spans(folder: Path) -> defaultdict[Key, list[Span]]:
+    spans = defaultdict(list)
+    for path in folder.glob("*.journal" if folder.name == JOURNAL_DIR else "*.parquet"):
+        span = Span.parse(path.name)
+        if span and path.name in (span.journal_name, span.segment_name):
+            spans[span.attempt, span.rank].append(span)
+    return spans
+
+
+def _ranks(run_dir: Path, journals: dict[Key, list[Span]]) -> list[RankInfo]:
+    """Every rank that has its own file or a journal."""
+    ranks = {key: RankInfo(*key, source="auto", state="running") for key in journals}
+    for path in (run_dir / RANKS_DIR).glob("*.json"):
+        name = _RANK_FILE.fullmatch(path.name)
+        info = name and liveness.read_info(path)
+        if name and info and (info.attempt, info.rank) == (int(name[1]), int(name[2])):
+            require_readable(info.format, info.path)
+            ranks[info.attempt, info.rank] = info
+    return [ranks[key] for key in sorted(ranks)]
+
+
+def _live(run_dir: Path, ranks: list[RankInfo], *, wait: bool) -> list[RankInfo]:
+    """A container can share our host name and hide its processes, so growth counts as well."""
+    live = [info for info in ranks if info.pid is not None and liveness.is_alive(run_dir, info)]
+    if not wait:
+        return live
+    written = [
+        (info, liveness.last_write_us(run_dir, info.attempt, info.rank))
+        for info in ranks
+        if info not in live
+    ]
+    latest_s = max((us for _, us in written), default=0) / 1e6
+    if time.time() - latest_s < liveness.REMOTE_SILENCE_S:
+        time.sleep(liveness.GROWTH_WAIT_S)
+    return live + [
+        info
+        for info, us in written
+        if liveness.last_write_us(run_dir, info.attempt, info.rank) > us
+    ]
+
+
+def _remove_leftovers(run_dir: Path, dead: set[Key]) -> None:
+    """Remove half-written segments, and those that a merge had replaced but not yet removed."""
+    for folder in (run_dir / table for table in TABLES):
+        for path in folder.glob(".*.tmp"):
+            name = _UNFINISHED_FILE.fullmatch(path.name)
+            span = Span.parse(name[1]) if name else None
+            if span and (span.attempt, span.rank) in dead:
+                path.unlink(missing_ok=True)
+        for key, spans in _spans(folder).items():
+            for span in spans if key in dead else ():
+                if _is_covered(folder, span, [other for other in spans if other != span]):
+                    (folder / span.segment_name).unlink(missing_ok=True)
+
+
+def _is_covered(folder: Path, span: Span, segments: list[Span]) -> bool:
+    """Whether a sound segment holds these rows. In a half-copied run, one may not be sound."""
+    for path in (folder / other.segment_name for other in segments if other.covers(span)):
+        if path.exists():
+            with path.open("rb") as file:
+                if problem(file, path.stat().st_size, path.name, thorough=True) is None:
+                    return True
+    return False
+
+
+def _seal_rank(
+    run_dir: Path, info: RankInfo, journals: list[Span], segments: dict[str, list[Span]]
+) -> list[Path]:
+    from traceml.trace.compaction import read_journal, write_segments
+
+    damaged = []
+    for span in sorted(journals):
+        path = run_dir / JOURNAL_DIR / span.journal_name
+        reader = read_journal(run_dir, span)
+        done = [table for table in TABLES if _is_covered(run_dir / table, span, segments[table])]
+        write_segments(run_dir, reader, skip=done)
+        beat = reader.heartbeat
+        if beat and (info.heartbeat is None or beat.time_us > info.heartbeat.time_us):
+            dropped_rows = max(info.dropped_rows, beat.dropped_rows)
+            info = dataclasses.replace(info, heartbeat=beat, dropped_rows=dropped_rows)
+        if reader.damaged_bytes:
+            note = f"{reader.damaged_bytes} damaged bytes of {path.name} were left out."
+            info = dataclasses.replace(info, notes=tuple(dict.fromkeys((*info.notes, note))))
+        # The last heartbeat must be somewhere at every moment, for a seal can be killed too.
+        write_info(run_dir, info)
+        if reader.damaged_bytes:
+            damaged.append(path.replace(path.with_name(f".{path.name}.damaged")))
+        else:
+            path.unlink()
+    if info.state == "running":
+        state = "failed" if info.failure else "killed"
+        end_us = info.heartbeat.time_us if info.heartbeat else None
+        write_info(run_dir, dataclasses.replace(info, state=state, end_us=end_us))
+    return damaged
