@@ -1,0 +1,1 @@
+"""Records a training process. It stores facts, judges nothing and never imports the analyzer."""

@@ -1,0 +1,165 @@
+"""Times the call of each outermost module, at a cost that does not grow with the model's depth.
+
+Only the classes of outermost modules get a wrapper. An instance's hooks would travel into its
+copies and pickles, and global hooks make torch.compile warn. To find those classes, `Module`
+itself is wrapped for a few steps, and again whenever the job starts on something new.
+"""
+
+import gc
+import sys
+import weakref
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn import Module
+
+from traceml.recorder.patches import (
+    Function,
+    Patches,
+    disguise,
+    hide_from_compiler,
+    is_compiling,
+    listeners,
+)
+from traceml.recorder.timeline import EVAL, FORWARD, OTHER
+
+if TYPE_CHECKING:
+    from traceml.recorder.loop import Loop
+
+Token = tuple[
+    int, bool, bool
+]  # the displaced slot; whether it may be validation; whether it trains
+
+# Each change to Module empties Python's caches for all its subclasses, and after a thousand
+# changes Python 3.13 stops caching them for good.
+MAX_SEARCHES = 100
+
+_wrappers: weakref.WeakSet[Function] = weakref.WeakSet()
+_search = Patches()
+_searches_left = MAX_SEARCHES
+_searching = False
+has_compiled = False
+
+
+def _wrap(cls: Any) -> Function:
+    # An inherited __call__ is looked up each time, because torch.fx replaces it while tracing.
+    own = vars(cls).get("__call__")
+
+    def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        original = super(cls, module).__call__ if own is None else own.__get__(module)
+        if is_compiling():
+            return original(*args, **kwargs)
+        loop = listeners.get("forward")
+        token = None
+        if loop is not None and loop.timeline.top >= OTHER:
+            try:
+                token = loop.forwards.begin(module, args, cls is Module)
+            except Exception as bug:  # noqa: BLE001
+                loop.give_up(bug)
+        try:
+            result = original(*args, **kwargs)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            if loop is not None and token is not None:
+                loop.safely(loop.leave_failed, token[0], error)
+            raise
+        if loop is not None and token is not None:
+            try:
+                loop.forwards.end(token)
+            except Exception as bug:  # noqa: BLE001
+                loop.give_up(bug)
+        return result
+
+    return disguise(call, cls.__call__)
+
+
+@hide_from_compiler
+class Forwards:
+    """What the wrapper does around a module that the user's own code calls."""
+
+    def __init__(self, loop: "Loop") -> None:
+        self.saw_model = False
+        self._loop = loop
+
+    def begin(self, module: Any, args: tuple[Any, ...], found: bool) -> Token | None:
+        loop = self._loop
+        # A loss or a transform says nothing of whether its batch is trained on.
+        is_model = bool(module._modules or module._parameters)
+        if loop.thread != get_ident():
+            trains = loop.step is None and is_model and module.training and torch.is_grad_enabled()
+            if not (trains and loop.adopt_thread()):
+                return None
+        if found and _searching:
+            hook_class_of(module)
+        if is_model and id(module) not in loop.survey.models:
+            loop.survey.saw_model(module)
+        if loop.step is None and not loop.begin():
+            return None
+        outer = loop.timeline.enter(EVAL if loop.evaluating else FORWARD)
+        if loop.evaluating or not is_model:
+            return outer, False, False
+        self.saw_model, loop.idle = True, False
+        in_doubt = loop.batches.forwarding(module, args)
+        return outer, in_doubt, not in_doubt
+
+    def end(self, token: Token) -> None:
+        outer, in_doubt, trains = token
+        timeline = self._loop.timeline
+        if trains and timeline.device is not None:
+            timeline.device.check_caught_up(FORWARD)
+        timeline.enter(outer)
+        if not trains:
+            self._loop.batches.forwarded(in_doubt)
+
+
+def _hook_class(cls: Any) -> None:
+    if cls is not Module and not any(vars(c).get("__call__") in _wrappers for c in cls.__mro__):
+        cls.__call__ = wrapper = _wrap(cls)
+        _wrappers.add(wrapper)
+
+
+def hook_class_of(module: Any) -> None:
+    _hook_class(type(module))
+    # Jobs often validate the model that DistributedDataParallel holds, by calling it directly.
+    if (inner := dict(module.named_children()).get("module")) is not None:
+        hook_class_of(inner)
+
+
+def look_for_models() -> None:
+    global _searches_left, _searching
+    if _searches_left and not _searching and not has_compiled:
+        _searches_left -= 1
+        _searching = True
+        _search.replace(Module, "__call__", lambda original: _wrap(Module))
+
+
+def stop_looking() -> None:
+    global _searching
+    _searching = False
+    _search.undo()
+
+
+def hook_existing_models() -> None:
+    """The slow way to find models, for when `Module` must be left alone."""
+    modules = [m for m in gc.get_objects() if issubclass(type(m), Module) and "_modules" in vars(m)]
+    children = {id(child) for module in modules for child in module.children()}
+    for module in modules:
+        if id(module) not in children:
+            hook_class_of(module)
+
+
+def before_compiling() -> None:
+    """Search no more, because compiled code checks that what it saw has not changed."""
+    global has_compiled
+    if not has_compiled:
+        has_compiled = True
+        stop_looking()
+        _hook_class(sys.modules["torch._dynamo.eval_frame"].OptimizedModule)
+        hook_existing_models()
+
+
+def restore_compilers_copy(module: Any) -> None:
+    """The compiler copies Module.__call__ as it is imported, to see later if it was replaced."""
+    if module.unpatched_nn_module_call.__code__.co_name == "call":
+        module.unpatched_nn_module_call = module.unpatched_nn_module_call.__wrapped__

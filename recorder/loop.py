@@ -1,0 +1,327 @@
+"""Follows one training loop: where its steps begin and end, and what each step's row says."""
+
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from traceml.recorder import faults
+from traceml.recorder.batches import Batches
+from traceml.recorder.device_steps import DeviceSteps
+from traceml.recorder.fetches import Prefetchers
+from traceml.recorder.forward import Forwards
+from traceml.recorder.patches import hide_from_compiler, listeners
+from traceml.recorder.stacks import locate
+from traceml.recorder.survey import Survey
+from traceml.recorder.timeline import (
+    BACKWARD,
+    EVAL,
+    FORWARD,
+    HELD,
+    INPUT,
+    MOVABLE,
+    OPTIMIZER,
+    OTHER,
+    RESTORE,
+    SLOTS,
+    Timeline,
+    phase_name,
+)
+from traceml.recorder.turns import Turns
+from traceml.recorder.warning import warn_once
+from traceml.recorder.writer import Position
+from traceml.trace.layout import Failure
+
+if TYPE_CHECKING:
+    from traceml.recorder.session import Session
+
+# Entering one of these by hand ends start-up. Saving or compiling first does not.
+_STARTS_TRAINING = (INPUT, FORWARD, BACKWARD, OPTIMIZER, EVAL)
+
+
+@dataclass(eq=False, slots=True)
+class OpenPhase:
+    slot: int
+    outer: int
+
+
+@hide_from_compiler
+class Loop:
+    def __init__(self, session: "Session") -> None:
+        self.session = session
+        self.timeline = Timeline()
+        self.batches = Batches(self.timeline)
+        self.turns = Turns()
+        self.forwards = Forwards(self)
+        self.prefetchers = Prefetchers()
+        self.survey = Survey(self)
+        self.thread: int | None = get_ident()  # None once recording has ended
+        self.step: int | None = None  # the open one; None during start-up
+        self.idle = False  # nothing of the open step has been fetched or run yet
+        self.watched = 1 << OTHER
+        self.unwatched: tuple[int, ...] = ()  # hooked only to serve another phase
+        # Who ends steps: trace_step if the script has one, else a framework, else the optimizer.
+        self.has_blocks = self.in_block = self.has_framework = False
+        self.fetching = self.stepping = False  # nested loaders and optimizers count once
+        self.stepped_in_backward = self.uses_ddp = False
+        self.compiling: int | None = None  # the slot that the compiler displaced
+        self.evaluating = 0  # open phases called "eval"
+        self.collectives = 0
+        self.global_step: int | None = None
+        self._owner = threading.current_thread()
+        self._open_phases: list[OpenPhase] = []
+        self._start_ns = 0
+        self._epoch: int | None = None
+        self._earlier_collectives = 0
+        self._fault: tuple[tuple[int, int], Failure] | None = None
+
+    def safely(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return function(*args)
+        except Exception as bug:  # noqa: BLE001
+            self.give_up(bug)
+            return None
+
+    def give_up(self, bug: Exception) -> None:
+        if faults.is_from_signal_handler(bug):
+            raise bug
+        if self.thread is not None:
+            self.stop()
+            message = f"Steps are no longer recorded, after an error in TraceML: {bug!r}."
+            warn_once(f"{message} Training goes on.")
+            self.session.note(message)
+
+    def stop(self) -> None:
+        self.thread = self.timeline.device = None
+        for hook in [hook for hook, loop in listeners.items() if loop is self]:
+            del listeners[hook]
+
+    def watch(self, slot: int) -> None:
+        self.watched |= 1 << slot
+        if slot in self.unwatched:
+            self.unwatched = tuple(other for other in self.unwatched if other != slot)
+
+    def is_training_thread(self) -> bool:
+        """True also on the thread that autograd runs a GPU's backward on while that one waits."""
+        return self.thread == get_ident() or (
+            self.timeline.top < OTHER
+            and self.thread is not None
+            and torch._C._current_graph_task_id() != -1
+        )
+
+    def adopt_thread(self) -> bool:
+        """Follow this thread, which is training, unless the one being followed trains as well."""
+        busy = self.step or self.in_block or self.timeline.top < OTHER
+        if self.thread is None or (busy and self._owner.is_alive()):
+            return False
+        self.thread, self._owner = get_ident(), threading.current_thread()
+        self.session.writer.thread_id = self.thread
+        return True
+
+    def begin(self) -> bool:
+        """End start-up and open step 0, unless this process turns out to be a loader's worker."""
+        if torch.utils.data.get_worker_info() is not None:
+            self.stop()
+            return False
+        self.session.start_writing_if_likely_rank()
+        self.timeline.enter(self.timeline.top)
+        self.timeline.cut()
+        self._start_ns = self.timeline.since_ns
+        self.step = 0
+        self._follow_device()
+        return True
+
+    def end_step(
+        self, samples: int | None = None, tokens: int | None = None, error: bool = False
+    ) -> None:
+        step, timeline, session = self.step, self.timeline, self.session
+        if step is None or self.thread is None:
+            return
+        if not session.is_writing:
+            session.start_writing()
+        timeline.enter(timeline.top)
+        batches, fetched_samples, epoch_start = self.batches.end_step()
+        slots = timeline.cut()
+        self.step, self.idle = step + 1, True
+        if self.survey.due:
+            self.survey.end_step(step, slots)
+        if self._epoch is not None:
+            self._epoch += epoch_start
+        elif batches:
+            self._epoch = 0
+        phases = timeline.phases(slots, self.unwatched)
+        writer = session.writer
+        writer.add_step(
+            (
+                step,
+                self._start_ns,
+                phases,
+                self.watched,
+                error,
+                (fetched_samples or None) if samples is None else samples,
+                tokens,
+                self.global_step,
+                self._epoch,
+                epoch_start,
+                batches if self.watched & 1 << INPUT else None,
+                self.collectives - self._earlier_collectives,
+            )
+        )
+        self._start_ns += sum(phases)
+        self._earlier_collectives = self.collectives
+        self.global_step = None
+        self.turns.waiting.clear()
+        if not error:
+            self._fault = None
+        if timeline.user_slots:
+            for name, ns in timeline.user_phases(slots):
+                writer.add("phases", (step, "host", name, ns // 1000))
+        if timeline.device is not None:
+            timeline.device.end_step(step, self.unwatched, (FORWARD, BACKWARD))
+        if session.device.timing or timeline.device is not None:
+            self._follow_device()
+        if session.deep is not None:
+            session.deep.end_step(step, self.turns.optimizers.values())
+
+    def end_step_by_optimizer(self) -> None:
+        if self.has_blocks or self.has_framework:
+            self.turns.waiting.clear()
+        else:
+            self.end_step()
+
+    def begin_block(self, model: Any) -> bool:
+        """Enter a `trace_step` block. False for one that makes no step, such as a nested one."""
+        if self.in_block or (self.thread != get_ident() and not self.adopt_thread()):
+            return False
+        if self.step is None and torch.utils.data.get_worker_info() is not None:
+            return False
+        if not self.has_blocks or self.survey.due:
+            self.session.start_writing()
+            self.has_blocks = True
+            self.survey.saw_block(model)
+        if self.step is None:
+            self.begin()
+        self.in_block, self.idle, self._fault = True, False, None
+        return True
+
+    def end_block(
+        self, samples: int | None, tokens: int | None, error: BaseException | None
+    ) -> None:
+        self.in_block = False
+        if isinstance(error, Exception):
+            self.note_error(error)
+        self.end_step(samples, tokens, error is not None)
+
+    def begin_phase(self, name: str) -> OpenPhase | None:
+        if self.thread != get_ident():
+            return None
+        slot = SLOTS.get(name)
+        if slot is None:
+            slot = self.timeline.user_slot(name)
+        else:
+            self.watch(slot)
+            if slot in _STARTS_TRAINING and self.step is None and not self.begin():
+                return None
+            self.evaluating += slot == EVAL
+        self._open_phases.append(opened := OpenPhase(slot, self.timeline.enter(slot)))
+        return opened
+
+    def end_phase(self, opened: OpenPhase, error: BaseException | None = None) -> None:
+        """Leave a phase, and any that were left open inside it."""
+        if opened not in self._open_phases:
+            return
+        if isinstance(error, Exception) and not isinstance(error, StopIteration):
+            self.note_error(error)
+        while True:
+            last = self._open_phases.pop()
+            self.evaluating -= last.slot == EVAL
+            # A generator can leave a phase long after whatever surrounded it has ended.
+            if self.timeline.top == last.slot:
+                self.timeline.enter(last.outer)
+            if last is opened:
+                return
+
+    def note_error(self, error: BaseException) -> None:
+        """Record an exception where it is first seen, which is where its phase is still open."""
+        key = faults.identify(error)
+        if self._fault and self._fault[0] == key and self._fault[1].step == self.step:
+            return
+        if self.thread is None:
+            return
+        fault = faults.describe(error, self.step, self._phase(), self.session.deep)
+        if fault.location is None:
+            fault = replace(fault, location=locate(sys._getframe()))
+        self._fault = key, fault
+        kind = "out_of_memory" if fault.out_of_memory else "exception"
+        detail = f"{fault.type}: {fault.message}"
+        self.session.writer.event(
+            kind, fault.step, fault.phase, fault.location, fault.layer, detail
+        )
+
+    def leave(self, outer: int, result: Any, error: BaseException | None) -> None:
+        """End a hooked call."""
+        if error is not None:
+            self.note_error(error)
+        self.timeline.enter(outer)
+
+    def leave_failed(self, outer: int, error: BaseException) -> None:
+        """Leave a forward, backward or update that raised. With no `trace_step`, its step ends."""
+        ends_step = outer >= OTHER and not (self.has_blocks or self._phase() == "eval")
+        self.note_error(error)
+        self.timeline.enter(outer)
+        if ends_step and not self.stepping:
+            self.end_step(error=True)
+
+    def crash(self, error: BaseException) -> Failure:
+        """Describe the exception that ends the job, and give its step a row."""
+        cause: BaseException | None = error
+        seen = set()
+        while self._fault and cause is not None and id(cause) not in seen:
+            if self._fault[0] == faults.identify(cause):
+                break
+            seen.add(id(cause))
+            cause = cause.__cause__ or cause.__context__
+        else:
+            self.note_error(error)
+        fault = faults.describe(error, self.step, self._phase(), self.session.deep)
+        if self._fault:
+            first = self._fault[1]
+            fault = replace(fault, step=first.step, phase=first.phase, layer=first.layer)
+        if fault.step == self.step:
+            self.end_step(error=True)
+        return fault
+
+    def position(self) -> Position:
+        """Where the training thread is. Another thread asks, so take a consistent copy."""
+        timeline, batches = self.timeline, self.batches
+        for _ in range(3):
+            since_ns = timeline.since_ns
+            step, phase, slots = self.step, self._phase(), timeline.ns[:]
+            if since_ns == timeline.since_ns:
+                break
+        fetched = batches.total + batches.count
+        if not batches.validating:
+            fetched += batches.open_count
+        for source, target in RESTORE:
+            slots[EVAL if batches.validating and source in HELD else target] += slots[source]
+        phases = timeline.phases(slots, self.unwatched)
+        if self.thread is None:  # nothing is followed any more, which is not a hang
+            return Position(None, None, since_ns, phases, 0, self.collectives, fetched)
+        return Position(step, phase, since_ns, phases, self.watched, self.collectives, fetched)
+
+    def _phase(self) -> str:
+        top = self.timeline.top
+        if self.batches.validating and top in MOVABLE:
+            top = EVAL
+        return phase_name(OTHER if top in self.unwatched else top)
+
+    def _follow_device(self) -> None:
+        session, timeline = self.session, self.timeline
+        if not session.device.timing:
+            timeline.device = None
+        elif timeline.device is None:
+            timeline.device = DeviceSteps(session.device, session.writer, timeline)

@@ -1,0 +1,191 @@
+"""Puts our code around other people's functions without changing what they do.
+
+`around` is the boundary with user code: what the job raises passes through unchanged, and what we
+raise ends the recording with one warning.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+if TYPE_CHECKING:
+    from traceml.recorder.loop import Loop
+
+Function = Callable[..., Any]
+# Given the call's arguments. Returns a token for End, or None to stay out of this call.
+Begin = Callable[["Loop", tuple[Any, ...], dict[str, Any]], Any]
+# Given the token, the call's result and its exception.
+End = Callable[["Loop", Any, Any, BaseException | None], None]
+_T = TypeVar("_T")
+
+# True only in the compiler's reading of our code, where all but the original call then vanishes.
+is_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling
+
+
+class _Listeners(dict[str, "Loop"]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        # cloudpickle copies a script's classes with our wrapper in them. The copy does nothing.
+        return dict, ()
+
+
+# The loop that each hook reports to, by the hook's phase. Hooks stay in place when a recording
+# ends, with nobody listening, because taking them out would make compiled code recompile.
+listeners = _Listeners()
+
+
+def _skip_frames(function: FunctionType, callees: bool) -> None:
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        strategy = frames._FrameExecStrategy(skip, skip if callees else default)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    else:  # before torch 2.7
+        frames.skip_code(function.__code__)
+
+
+def hide_from_compiler(target: _T) -> _T:
+    """Keep torch.compile off a function or a class's methods, and off whatever they call.
+
+    After a graph break it tries to compile every Python function that runs, ours included.
+    """
+    for member in vars(target).values() if isinstance(target, type) else [target]:
+        if isinstance(member, FunctionType):
+            _skip_frames(member, callees=True)
+    return target
+
+
+@functools.cache
+def _unseen_code(code: Any) -> Any:
+    # These two words in a file name are Python's only way to have `warnings` and `logging` skip a
+    # frame. Without them, a warning meant for the caller's line would point at ours.
+    return code.replace(co_filename=f"{code.co_filename} (skipped like importlib._bootstrap)")
+
+
+def disguise(wrapper: Any, original: Function) -> Function:
+    """Make `wrapper` pass for `original`, to introspection, warnings and the compiler."""
+    wrapper.__code__ = _unseen_code(wrapper.__code__)
+    _skip_frames(wrapper, callees=False)
+    return functools.update_wrapper(wrapper, original, updated=())
+
+
+def around(original: Function, hook: str, begin: Begin, end: End) -> Function:
+    """`original`, with `begin` and `end` called around it while a loop listens to `hook`."""
+    hide_from_compiler(begin)
+    hide_from_compiler(end)
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return original(*args, **kwargs)
+        loop = listeners.get(hook)
+        token = None
+        if loop is not None:
+            try:
+                token = begin(loop, args, kwargs)
+            except Exception as bug:  # noqa: BLE001
+                loop.give_up(bug)
+        try:
+            result = original(*args, **kwargs)
+        except BaseException as error:
+            # Drop this frame from the traceback. A bare `raise` does not put it back.
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            if loop is not None and token is not None:
+                loop.safely(end, loop, token, None, error)
+            raise
+        if loop is not None and token is not None:
+            try:
+                end(loop, token, result, None)
+            except Exception as bug:  # noqa: BLE001
+                loop.give_up(bug)
+        return result
+
+    return disguise(wrapper, original)
+
+
+def wrap(owner: Any, name: str, hook: str, begin: Begin, end: End) -> None:
+    """Hook `owner.name`. Some names are private to torch, so a missing one is passed over."""
+    if hasattr(owner, name):
+        setattr(owner, name, around(getattr(owner, name), hook, begin, end))
+
+
+def replace_everywhere(original: Function, wrapper: Function) -> None:
+    """Replace a function in every module, so that an earlier `from x import f` gets it too."""
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # without waking a lazy module
+            for name in [name for name, value in list(names.items()) if value is original]:
+                names[name] = wrapper
+
+
+class Patches:
+    """Replaced attributes that can be put back."""
+
+    def __init__(self) -> None:
+        self._made: list[tuple[Any, str, Any, Any]] = []
+
+    def replace(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
+        own = vars(owner).get(name)
+        replacement = make(getattr(owner, name))
+        setattr(owner, name, replacement)
+        self._made.append((owner, name, own, replacement))
+
+    def undo(self) -> None:
+        while self._made:
+            owner, name, own, replacement = self._made.pop()
+            if vars(owner).get(name) is not replacement:
+                continue  # someone has built on ours
+            if own is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, own)
+
+
+class _ImportWatch:
+    """Finds nothing itself. It has the module's real loader call back when it is done."""
+
+    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
+        self._name = name
+        self._callback = callback
+        self._waiting = True
+        self._loader: Any = None
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != self._name or not self._waiting:
+            return None
+        self._waiting = False
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._waiting = True
+        if spec is not None and spec.loader is not None:
+            self._loader = spec.loader
+            spec.loader = self  # type: ignore[assignment]
+        return spec
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        # It stays on sys.meta_path, which another thread may be walking.
+        self._waiting = False
+        with contextlib.suppress(AttributeError):  # a version without what we hook
+            self._callback(module)
+
+
+def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
+    """Call back with a module, now or once the job imports it."""
+    if (module := sys.modules.get(name)) is None:
+        sys.meta_path.insert(0, _ImportWatch(name, callback))
+    else:
+        with contextlib.suppress(AttributeError):
+            callback(module)

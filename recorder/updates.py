@@ -1,0 +1,201 @@
+"""Times backward and the optimizer, whose update ends a step in a script with no `trace_step`."""
+
+import functools
+from collections.abc import Iterator
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from traceml.recorder.loop import Loop
+from traceml.recorder.patches import Function, around, hide_from_compiler, listeners, wrap
+from traceml.recorder.timeline import BACKWARD, FORWARD, OPTIMIZER, OTHER, SYNC
+
+Args = tuple[Any, ...]
+# Inside any other phase they belong to it: the compiler runs a backward, and so may validation.
+_COMPUTE = (FORWARD, BACKWARD, OPTIMIZER)
+
+
+def _may_train(loop: Loop) -> bool:
+    if loop.thread != get_ident() and not (loop.is_training_thread() or loop.adopt_thread()):
+        return False
+    top = loop.timeline.top
+    if loop.evaluating or (top < OTHER and top not in _COMPUTE):
+        return False
+    return loop.step is not None or loop.begin()
+
+
+@hide_from_compiler
+class _GradientsDone:
+    """Switches to `sync` when this rank's gradients are done, just before DDP waits for the rest.
+
+    Autograd runs its final callbacks in the order they were queued. Ours is queued by the first
+    node of the backward pass, so it comes before the one in which DDP waits.
+    """
+
+    def __init__(self, loop: Loop, loss: Any) -> None:
+        self._loop = loop
+        self._queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+        self.handle = loss.grad_fn.register_prehook(self._queue)
+
+    def _queue(self, gradients: Any) -> None:
+        self._loop.safely(self._queue_callback, self._call_back)
+
+    def _call_back(self) -> None:
+        self._loop.safely(self._wait)
+
+    def _wait(self) -> None:
+        timeline = self._loop.timeline
+        if timeline.top == BACKWARD:
+            if timeline.device is not None:
+                timeline.device.check_caught_up(BACKWARD)
+            timeline.enter(SYNC)
+
+
+def _begin_backward(loop: Loop, args: Args, kwargs: Any) -> tuple[int, Any] | None:
+    if not _may_train(loop):
+        return None
+    session = loop.session
+    if not session.is_writing:
+        session.start_writing()
+    loss = args[0][0] if type(args[0]) is tuple and args[0] else args[0]
+    if session.device.timing or not getattr(loss, "is_cpu", True):
+        session.device.notice(loss)
+    outer = loop.timeline.enter(BACKWARD)
+    loop.idle = False
+    loop.batches.backward()
+    # Reentrant checkpointing nests backward passes, and DDP waits in whichever has the last bucket.
+    if loop.uses_ddp and kwargs.get("accumulate_grad", True) and getattr(loss, "grad_fn", None):
+        loop.collectives += outer != BACKWARD
+        try:
+            return outer, _GradientsDone(loop, loss).handle
+        except AttributeError:
+            loop.uses_ddp = False
+            loop.survey.admit_hidden_sync("This version of torch does not show DDP's wait")
+    return outer, None
+
+
+def _end_backward(
+    loop: Loop, token: tuple[int, Any], result: Any, error: BaseException | None
+) -> None:
+    outer, handle = token
+    timeline = loop.timeline
+    if handle is not None:
+        handle.remove()
+    if error is not None:
+        loop.leave_failed(outer, error)
+        return
+    if timeline.device is not None and timeline.top == BACKWARD:
+        timeline.device.check_caught_up(BACKWARD)
+    timeline.enter(outer)
+    if loop.stepped_in_backward and torch._C._current_graph_task_id() == -1:
+        loop.stepped_in_backward = False
+        loop.end_step_by_optimizer()
+
+
+def _begin_update(loop: Loop, optimizer: Any) -> tuple[int, Any] | None:
+    if loop.stepping or not _may_train(loop):
+        return None
+    if loop.turns.is_overdue(optimizer):
+        loop.end_step_by_optimizer()
+    loop.stepping = True
+    return loop.timeline.enter(OPTIMIZER), optimizer
+
+
+def _begin_step(loop: Loop, args: Args, kwargs: dict[str, Any]) -> tuple[int, Any] | None:
+    if kwargs and callable(kwargs.get("closure")):
+        # Lightning runs the whole of training_step in it, which is not the optimizer's work.
+        kwargs["closure"] = around(kwargs["closure"], "optimizer", _begin_closure, Loop.leave)
+    return _begin_update(loop, args[0])
+
+
+def _begin_scaled_step(loop: Loop, args: Args, kwargs: Any) -> tuple[int, Any] | None:
+    """A GradScaler's step counts even when it skips the update, as the frameworks count it."""
+    optimizer = args[1] if len(args) > 1 else kwargs.get("optimizer")
+    return None if optimizer is None else _begin_update(loop, optimizer)
+
+
+def _end_update(
+    loop: Loop, token: tuple[int, Any], result: Any, error: BaseException | None
+) -> None:
+    outer, optimizer = token
+    loop.stepping = False
+    if error is not None:
+        loop.leave_failed(outer, error)
+        return
+    loop.timeline.enter(outer)
+    if outer == BACKWARD:  # one optimizer for each parameter, run by its gradient's hook
+        loop.stepped_in_backward = True
+        return
+    if loop.turns.is_new(optimizer):
+        loop.survey.saw_optimizer(optimizer)
+    if loop.turns.ends_step(optimizer):
+        loop.end_step_by_optimizer()
+
+
+def _begin_closure(loop: Loop, args: Args, kwargs: Any) -> int | None:
+    inside = loop.timeline.top == OPTIMIZER and loop.thread == get_ident()
+    return loop.timeline.enter(OTHER) if inside else None
+
+
+def _begin_zero_grad(loop: Loop, args: Args, kwargs: Any) -> int | None:
+    free = loop.timeline.top >= OTHER and loop.thread == get_ident() and not loop.evaluating
+    return loop.timeline.enter(OPTIMIZER) if free else None
+
+
+def _subclasses(cls: type) -> Iterator[type]:
+    for subclass in cls.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+@functools.cache
+def hook_backward() -> None:
+    # Both backward() and grad() end here. Tensor subclasses look those two up in tables of their
+    # own, and would not find a wrapper there.
+    inner = hasattr(torch.autograd, "_engine_run_backward")
+    name = "_engine_run_backward" if inner else "backward"
+    wrap(torch.autograd, name, "backward", _begin_backward, _end_backward)
+
+
+@functools.cache
+def hook_optimizers() -> None:
+    """Hook `step` beneath torch's own wrapper, which every optimizer class gets on first use.
+
+    A wrapper above it would be bypassed by a scheduler that was made earlier, and torch's step
+    hooks vanish under torch.compile and are not called when a step raises.
+    """
+    profile = Optimizer.profile_hook_step
+
+    def timed(step: Function) -> Function:
+        wrapper = around(step, "optimizer", _begin_step, _end_update)
+        vars(wrapper).update(vars(step))
+        return wrapper
+
+    Optimizer.profile_hook_step = staticmethod(lambda step: profile(timed(step)))
+    torchs_code = profile(timed).__code__
+    for cls in set(_subclasses(Optimizer)):
+        step: Any = vars(cls).get("step")
+        while step is not None and getattr(step, "__code__", None) is not torchs_code:
+            step = getattr(step, "__wrapped__", None)
+        if step is not None:
+            cell = step.__closure__[torchs_code.co_freevars.index("func")]
+            cell.cell_contents = timed(cell.cell_contents)
+    wrap(torch.amp.GradScaler, "step", "optimizer", _begin_scaled_step, _end_update)
+    wrap(Optimizer, "zero_grad", "optimizer", _begin_zero_grad, Loop.leave)
+
+
+def _begin_replay(loop: Loop, args: Args, kwargs: Any) -> int | None:
+    if loop.timeline.top < OTHER or not _may_train(loop):
+        return None
+    outer = loop.timeline.enter(FORWARD)
+    loop.batches.backward()
+    return outer
+
+
+def hook_replay(replay: Function) -> Function:
+    """A CUDA graph that the job replays by itself holds a training step, backward and all."""
+    return (
+        around(replay, "forward", _begin_replay, Loop.leave) if "forward" in listeners else replay
+    )
