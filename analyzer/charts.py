@@ -5,22 +5,31 @@ Wherever points are merged, the largest of them is kept, so a spike survives any
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import Literal
 
 import polars as pl
 
 from traceml.analyzer.aggregates import Aggregates
+from traceml.analyzer.chart_data import (
+    Chart,
+    Heat,
+    Level,
+    Line,
+    Mark,
+    Values,
+    merge,
+    number,
+    peaks,
+    rounded,
+)
 from traceml.analyzer.result import Summary
+from traceml.analyzer.system_charts import system_charts
 from traceml.trace.schema import PHASES
-
-Values = list[float | None]
 
 # Points of the phase chart at each zoom level. The finest takes about 1 MB with every phase.
 _LEVEL_POINTS = (400, 2_000, 10_000)
-_LINE_POINTS = 1_000
 _HISTOGRAM_BINS = 60
 _HEAT_ROWS, _HEAT_COLUMNS = 128, 240
 # A stall takes this many times as long as the steps around it, and this much longer.
@@ -33,57 +42,9 @@ _CEILING_RATIO = 4.0
 _HEAT_TOP = (1.3, 3.0)
 
 
-@dataclass(frozen=True)
-class Line:
-    label: str
-    values: Values
-    style: Literal["area", "line", "peak", "trend", "bars"] = "line"  # areas are stacked phases
-
-
-@dataclass(frozen=True)
-class Level:
-    """Point `i` stands for `x[i]` up to `until[i]`, where that is given."""
-
-    x: list[float]
-    lines: list[Line]
-    until: list[float] | None = None
-
-
-@dataclass(frozen=True)
-class Mark:
-    kind: Literal["stall", "change", "guide", "span"]
-    x: float
-    label: str
-    value: float | None = None  # a stall's height, or where a span ends
-    phase: str | None = None
-
-
-@dataclass(frozen=True)
-class Heat:
-    rows: list[str]
-    values: list[Values]  # by row, then by the chart's x
-    low: float
-    high: float
-    marked: list[int]  # rows of the ranks that a finding blames
-
-
-@dataclass(frozen=True)
-class Chart:
-    x_unit: Literal["step", "s", "ms"]
-    y_unit: Literal["ms", "bytes", "bytes/s", "%", "steps", "rank"]
-    levels: list[Level]  # the coarsest first
-    marks: list[Mark] = field(default_factory=list)
-    # Attempts lie end to end on a step axis: (first x, attempt, what was added to its steps).
-    attempts: list[tuple[int, int, int]] = field(default_factory=list)
-    ceiling: float | None = None
-    log_x: bool = False
-    heat: Heat | None = None
-    trends: dict[str, float] = field(default_factory=dict)  # growth per step, by line
-
-
 def charts(summary: Summary, aggregates: Aggregates) -> dict[str, Chart]:
     """Every chart that there is data for, by name."""
-    found = dict(_system(summary, aggregates.system))
+    found = dict(system_charts(summary, aggregates.system))
     if aggregates.series.is_empty():
         return found
     axis = _StepAxis(aggregates)
@@ -126,7 +87,7 @@ def sparkline(series: pl.DataFrame, points: int) -> tuple[float, ...]:
     """The slowest step of each of `points` stretches."""
     if series.is_empty():
         return ()
-    return tuple(_merge(series, points, pl.col("wall_ms").max())["wall_ms"].fill_null(0))
+    return tuple(merge(series, points, pl.col("wall_ms").max())["wall_ms"].fill_null(0))
 
 
 class _StepAxis:
@@ -160,23 +121,6 @@ class _StepAxis:
         return next((step + at[2] for span, at in pairs if span[1] <= step < span[2]), None)
 
 
-def _merge(
-    frame: pl.DataFrame, points: int, *kept: pl.Expr, apart: Sequence[str] = ()
-) -> pl.DataFrame:
-    """About `points` rows, each made from consecutive ones that agree on the columns `apart`."""
-    stretch = (pl.int_range(pl.len()) // math.ceil(len(frame) / points)).alias("stretch")
-    return frame.group_by(stretch, *apart, maintain_order=True).agg(*kept)
-
-
-def _values(column: pl.Series) -> Values:
-    return column.cast(pl.Float64).fill_nan(None).round_sig_figs(5).to_list()
-
-
-def _number(value: object) -> float:
-    """A Polars reduction's result, which is typed as anything at all."""
-    return float(value) if isinstance(value, int | float) else 0.0
-
-
 def _phases(summary: Summary, aggregates: Aggregates, axis: _StepAxis) -> Chart:
     steady = axis.place(aggregates.series).with_columns(warm=False)
     warmup = axis.place(aggregates.warmup).with_columns(warm=True, steps=1, wall_max_ms="wall_ms")
@@ -187,23 +131,23 @@ def _phases(summary: Summary, aggregates: Aggregates, axis: _StepAxis) -> Chart:
         for name in names or ["wall"]
     ]
     kept = [pl.col("x").first(), pl.col("wall_max_ms").max(), pl.col("steps").sum(), *means]
-    levels = []
+    levels, has_peaks = [], len(rows) > _LEVEL_POINTS[0] or summary.run.ranks > 1
     for points in _LEVEL_POINTS:
-        merged = _merge(rows, points, *kept, apart=["warm"] if len(axis.attempts) < points else [])
-        lines = [Line(name, _values(merged[f"{name}_ms"]), "area") for name in names or ["wall"]]
-        if len(merged) < merged["steps"].sum() or summary.run.ranks > 1:
-            lines.append(Line("slowest", _values(merged["wall_max_ms"]), "peak"))
+        merged = merge(rows, points, *kept, apart=["warm"] if len(axis.attempts) < points else [])
+        lines = [Line(name, rounded(merged[f"{name}_ms"]), "area") for name in names or ["wall"]]
+        if has_peaks:
+            lines.append(Line("slowest", rounded(merged["wall_max_ms"]), "peak"))
         until = merged["x"] + merged["steps"]
         levels.append(Level(merged["x"].to_list(), lines, until.to_list()))
         if points >= len(rows):
             break
-    ordinary = _number(steady["wall_max_ms"].quantile(0.97, "lower"))
-    ceiling = min(_CEILING_RATIO * ordinary, 1.25 * _number(steady["wall_max_ms"].max()))
-    marks = [*_stalls(steady, names), *_changes(summary, axis)]
+    ordinary = number(steady["wall_max_ms"].quantile(0.97, "lower"))
+    ceiling = min(_CEILING_RATIO * ordinary, 1.25 * number(steady["wall_max_ms"].max()))
+    marks = [*_changes(summary, axis), *_stalls(steady, names)]
     spans = warmup.group_by("attempt").agg(first=pl.col("x").min(), last=pl.col("x").max())
     for _, first, last in spans.sort("attempt").head(_MOST_ATTEMPT_MARKS).rows():
         marks.append(Mark("span", first, "warm-up", last + 1))
-    cut = _number(rows["wall_max_ms"].max()) > ceiling > 0
+    cut = number(rows["wall_max_ms"].max()) > ceiling > 0
     return Chart("step", "ms", levels, marks, axis.attempts, ceiling if cut else None)
 
 
@@ -220,7 +164,8 @@ def _stalls(steady: pl.DataFrame, phases: list[str]) -> Iterator[Mark]:
         for name in phases
     ]
     stalled = (peak > _STALL_RATIO * typical) & (peak > typical + _STALL_LEAST_MS)
-    stalls = steady.select("x", peak, *excess, stalled=stalled).filter("stalled")
+    x = pl.col("x") + pl.col("slowest_step") - pl.col("step")
+    stalls = steady.select(x, peak, *excess, stalled=stalled).filter("stalled")
     for row in stalls.top_k(_MOST_STALLS, by=peak).sort("x").iter_rows(named=True):
         phase = max(phases, key=row.__getitem__, default=None)
         yield Mark("stall", row["x"], "stall", row["wall_max_ms"], phase)
@@ -229,14 +174,14 @@ def _stalls(steady: pl.DataFrame, phases: list[str]) -> Iterator[Mark]:
 def _changes(summary: Summary, axis: _StepAxis) -> Iterator[Mark]:
     for finding in summary.findings:
         if finding.onset_step is not None and (x := axis.latest(finding.onset_step)) is not None:
-            yield Mark("change", x, f"{finding.status} from step {finding.onset_step:,}")
+            yield Mark("change", x, f"{finding.status} from step {finding.onset_step}")
     for x, attempt, _ in axis.attempts[1:_MOST_ATTEMPT_MARKS]:
         yield Mark("guide", x, f"attempt {attempt}")
 
 
 def _distribution(summary: Summary, histograms: pl.DataFrame) -> Chart | None:
     wall = histograms.filter((pl.col("timing") == "wall") & (pl.col("ms") > 0))
-    low, high = _number(wall["ms"].min()), _number(wall["ms"].max())
+    low, high = number(wall["ms"].min()), number(wall["ms"].max())
     if low == high:
         return None
     log_x = high > 8 * low
@@ -269,13 +214,13 @@ def _heat_map(summary: Summary, cells: pl.DataFrame, axis: _StepAxis) -> Chart |
     rows = cells.group_by("row").agg(pl.col("rank").min(), last=pl.col("rank").max()).sort("row")
     columns = cells.group_by("column").agg(pl.col("x").min(), until=pl.col("x").max() + 1)
     columns = columns.sort("column")
-    peaks = cells.group_by("row", "column").agg(pl.col("own_ms").max().round_sig_figs(4))
+    highest = cells.group_by("row", "column").agg(pl.col("own_ms").max().round_sig_figs(4))
     values: list[Values] = [[None] * len(columns) for _ in range(len(rows))]
-    for row, column, ms in peaks.iter_rows():
+    for row, column, ms in highest.iter_rows():
         values[row][column] = ms
-    own = peaks["own_ms"]
-    low = _number(own.quantile(0.25, "lower"))
-    high = min(max(_number(own.max()), _HEAT_TOP[0] * low), _HEAT_TOP[1] * _number(own.median()))
+    own = highest["own_ms"]
+    low = number(own.quantile(0.25, "lower"))
+    high = min(max(number(own.max()), _HEAT_TOP[0] * low), _HEAT_TOP[1] * number(own.median()))
     labels = [f"{first}" if first == last else f"{first}-{last}" for _, first, last in rows.rows()]
     level = Level(columns["x"].to_list(), [], columns["until"].to_list())
     blamed = [rank for finding in summary.findings for rank in finding.ranks]
@@ -284,20 +229,10 @@ def _heat_map(summary: Summary, cells: pl.DataFrame, axis: _StepAxis) -> Chart |
     return Chart("step", "rank", [level], attempts=axis.attempts, heat=heat)
 
 
-def _peaks(frame: pl.DataFrame, columns: dict[str, str]) -> Level | None:
-    """A line for each of `columns` that has data."""
-    columns = {label: name for label, name in columns.items() if frame[name].max()}
-    if not columns or len(frame) < 2:
-        return None
-    merged = _merge(frame, _LINE_POINTS, pl.col("x").first(), pl.col(*columns.values()).max())
-    lines = [Line(label, _values(merged[name])) for label, name in columns.items()]
-    return Level(merged["x"].to_list(), lines)
-
-
 def _over_steps(
     steady: pl.DataFrame, columns: dict[str, str], unit: Literal["ms", "bytes"], axis: _StepAxis
 ) -> Chart | None:
-    level = _peaks(steady, columns)
+    level = peaks(steady, columns)
     return level and Chart("step", unit, [level], attempts=axis.attempts)
 
 
@@ -317,38 +252,3 @@ def _memory(steady: pl.DataFrame, columns: dict[str, str], axis: _StepAxis) -> C
         line = [round(y0 + slope * (x - x0)) if x >= points["x"][0] else None for x in level.x]
         level.lines.append(Line(f"{label}, trend", line, "trend"))
     return chart
-
-
-def _system(summary: Summary, system: pl.DataFrame) -> Iterator[tuple[str, Chart]]:
-    """The last attempt's samples against time, averaged over ranks; for memory, the largest."""
-    if system.is_empty():
-        return
-    rows = system.filter(pl.col("attempt") == pl.col("attempt").max())
-    # Ranks sample at different moments. Stretches of their common period line them up.
-    period = _number(rows.select(pl.col("time_s").diff().over("rank").median()).item()) or 1.0
-    rows = rows.group_by(x=((pl.col("time_s") / period).round() * period).round(2)).agg(
-        pl.col("^.*_bytes$").max(), pl.col("^.*_(percent|per_s)$").mean()
-    )
-    rows = rows.sort("x")
-    memory = {"training process": "rss_bytes", "loader workers": "workers_private_bytes"}
-    memory |= {"GPU in use": "gpu_used_bytes"}
-    host = {"in use": "host_used_bytes", "installed": "host_total_bytes"}
-    if rows["cgroup_limit_bytes"].max():
-        host = {"in use": "cgroup_used_bytes", "container's limit": "cgroup_limit_bytes"}
-    cpu = {"training process": "cpu_percent", "loader workers": "workers_cpu_percent"}
-    cpu |= {"waiting for a core": "thread_runqueue_percent", "whole host": "host_cpu_percent"}
-    disk = {"reads": "read_bytes_per_s", "writes": "write_bytes_per_s"}
-    disk |= {"workers' reads": "workers_read_bytes_per_s"}
-    # These would only repeat the chart by step, or show the recorder's own journal.
-    adds_memory = not summary.step_time.steps or summary.memory.workers is not None
-    uses_disk = any(_number(rows[column].max()) >= 2**20 for column in disk.values())
-    wanted: list[tuple[str, Literal["bytes", "bytes/s", "%"], dict[str, str]]] = [
-        ("memory-over-time", "bytes", memory if adds_memory else {}),
-        ("host-memory", "bytes", host),
-        ("cpu", "%", cpu),
-        ("gpu", "%", {"utilization": "gpu_util_percent"}),
-        ("disk", "bytes/s", disk if uses_disk else {}),
-    ]
-    for name, unit, columns in wanted:
-        if level := _peaks(rows, columns):
-            yield name, Chart("s", unit, [level])

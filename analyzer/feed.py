@@ -27,8 +27,8 @@ RECENT_STEPS = 500
 # Of one core. The rest of the promised 5% is for drawing.
 _CPU_SHARE = 0.035
 _LEAST_PAUSE_S = 1.0
-# The first refreshes also pay for imports, and are the ones that someone is waiting for.
-_PROMPT_REFRESHES = 3
+# Someone is waiting for the first refreshes that have steps, so those come without the rest.
+_PROMPT_REFRESHES, _PROMPT_FOR_S = 3, 20.0
 _SPARKLINE_POINTS = 40
 
 
@@ -61,17 +61,16 @@ def refresh(path: str, thresholds: "Thresholds | None" = None) -> Update:
 
 def updates(path: str, thresholds: "Thresholds | None" = None) -> Iterator[Update]:
     """Refresh for ever, resting in between for as long as the cost demands."""
-    prompt = _PROMPT_REFRESHES
+    prompt, prompt_until = _PROMPT_REFRESHES, time.monotonic() + _PROMPT_FOR_S
     while True:
         began = time.process_time()
         update = refresh(path, thresholds)
         yield update
-        pause = pause_after(time.process_time() - began)
-        if update.summary is None or update.newest_step is None:
-            pause = min(pause, 2 * _LEAST_PAUSE_S) if update.problem else pause
-        elif prompt := max(prompt - 1, 0):
-            pause = _LEAST_PAUSE_S
-        time.sleep(pause)
+        rest_s = pause_after(time.process_time() - began)
+        prompt -= update.newest_step is not None
+        if prompt > 0 and time.monotonic() < prompt_until:
+            rest_s = _LEAST_PAUSE_S
+        time.sleep(rest_s)
 
 
 @contextmanager

@@ -59,10 +59,8 @@ def _finding(label: str, finding: Finding, colour: bool) -> list[str]:
         painted = paint(finding.status, SEVERITY_COLOURS[finding.severity], bold=True)
         lines[0] = lines[0].replace(finding.status, painted, 1)
     is_verdict = label == "Verdict"
-    for name, text in wording.explanation(finding):
-        # What is merely good to know gets its reason and no more.
-        if is_verdict or finding.severity != "info" or name == "Why":
-            lines += _labelled(name if is_verdict else f"  {name}", [text], colour and is_verdict)
+    for name, text in wording.explanation(finding, lesser=not is_verdict):
+        lines += _labelled(name if is_verdict else f"  {name}", [text], colour and is_verdict)
     return lines
 
 

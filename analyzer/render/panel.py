@@ -27,7 +27,7 @@ def coverage(update: Update) -> str:
     if update.summary is None or update.newest_step is None:
         return ""
     recent = plural(update.summary.step_time.steps, "recent step")
-    return f"step {update.newest_step:,}, figures from {recent}"
+    return f"step {update.newest_step}, figures from {recent}"
 
 
 def log_line(update: Update) -> str:

@@ -10,6 +10,8 @@ _MOST_ROWS = 3
 _MOST_USER_PHASES = 6
 # Below this share of the step, a line of source is no lead worth following.
 _HOT_LINE_SHARE = 0.02
+# A step within this many medians is noise, and blaming a phase for it would mislead.
+_NOTABLY_SLOW = 1.2
 _CAUSES = {
     "host_to_device": "host-to-device copies",
     "process": "in the training process",
@@ -62,8 +64,10 @@ def cost(finding: Finding) -> str:
     return "; ".join(parts)
 
 
-def explanation(finding: Finding) -> list[tuple[str, str]]:
-    """The labelled lines under a finding's status."""
+def explanation(finding: Finding, lesser: bool = False) -> list[tuple[str, str]]:
+    """The labelled lines under a finding's status. It is `lesser` unless it is the verdict."""
+    if lesser and finding.severity == "info":
+        return [("Why", finding.why)]
     where = finding.location if finding.location and finding.location not in finding.why else ""
     lines = {"Why": finding.why, "Where": where, "Cost": cost(finding), "Next": finding.next}
     return [(label, text) for label, text in lines.items() if text]
@@ -124,12 +128,15 @@ def _tails(summary: Summary) -> list[str]:
 
 
 def _slowest(summary: Summary) -> list[str]:
-    lines = []
-    for slow in summary.step_time.slowest[:_MOST_ROWS] if summary.step_time.steps > 1 else ():
+    time, stalls, others = summary.step_time, [], []
+    for slow in time.slowest[:_MOST_ROWS] if time.steps > 1 else ():
         attempt = f" of attempt {slow.attempt}" if summary.run.attempts > 1 else ""
-        blame = f" ({slow.phase} +{duration(slow.excess_ms)})" if slow.excess_ms else ""
-        lines.append(f"step {slow.step}{attempt}: {duration(slow.wall_ms)}{blame}")
-    return lines
+        text = f"step {slow.step}{attempt}: {duration(slow.wall_ms)}"
+        if slow.excess_ms and slow.wall_ms > _NOTABLY_SLOW * (time.p50_ms or 0):
+            stalls.append(f"{text} ({slow.phase} +{duration(slow.excess_ms)})")
+        else:
+            others.append(text)
+    return stalls + _line(others)
 
 
 def _drift(summary: Summary) -> list[str]:
@@ -180,10 +187,9 @@ def _memory(summary: Summary) -> list[str]:
         if use is not None and use.peak_bytes:
             limit = f" of {size(use.limit_bytes)}" if use.limit_bytes else ""
             rank = f" (rank {use.rank})" if summary.run.ranks > 1 else ""
-            lines.append(
-                f"{name} {size(use.first_bytes)} to {size(use.last_bytes)}, "
-                f"peak {size(use.peak_bytes)}{limit}{rank}"
-            )
+            first, last = size(use.first_bytes), size(use.last_bytes)
+            course = f"steady at {last}" if first == last else f"from {first} to {last}"
+            lines.append(f"{name} {course}, peak {size(use.peak_bytes)}{limit}{rank}")
     if (system := summary.system) and system.host_used_bytes and system.host_total_bytes:
         lines.append(f"host {size(system.host_used_bytes)} of {size(system.host_total_bytes)}")
     return lines

@@ -1,7 +1,7 @@
 // Draws each <div class="chart"> from the JSON inside it. Names go in as text, never as markup.
 "use strict";
 const TraceML = (() => {
-  const HEIGHT = 270, SMALL_HEIGHT = 190;
+  const HEIGHT = 270, SMALL_HEIGHT = 210;
   const MOST_POINTS_IN_VIEW = 420;
   const plots = new Map();
   const views = new Map(); // zoom by chart, which outlives a redraw
@@ -32,8 +32,8 @@ const TraceML = (() => {
     return made;
   }
 
-  function keyed(colour, text, thin) {
-    const swatch = element("span", thin ? "swatch thin" : "swatch");
+  function keyed(colour, text, style) {
+    const swatch = element("span", { area: "swatch", trend: "swatch thin dashed" }[style] ?? "swatch thin");
     swatch.style.background = colour;
     return element("div", "", swatch, text);
   }
@@ -51,7 +51,7 @@ const TraceML = (() => {
 
   function stepAt(chart, x) {
     const [, attempt, offset] = chart.attempts.findLast(([first]) => first <= x) ?? [0, 0, 0];
-    return { attempt, step: spell.steps(x - offset) };
+    return { attempt, step: x - offset };
   }
 
   function place(chart, level, index) {
@@ -197,7 +197,7 @@ const TraceML = (() => {
     if (chart.heat) {
       return [element("div", "", `${spell.ms(chart.heat.low)} or less`, element("span", "swatch ramp"), `${spell.ms(chart.heat.high)} or more`)];
     }
-    const keys = level.lines.map(({ label, style }, index) => style !== "bars" && keyed(colours[index], label, style !== "area"));
+    const keys = level.lines.map(({ label, style }, index) => style !== "bars" && keyed(colours[index], label, style));
     return [...keys, chart.marks.some(({ kind }) => kind === "stall") && element("div", "", "\u25bc stall")].filter(Boolean);
   }
 
@@ -212,7 +212,7 @@ const TraceML = (() => {
     }
     level.lines.forEach(({ label, values, style }, line) => {
       if (values[index] || (values[index] === 0 && style !== "area")) {
-        rows.push(keyed(colours[line], `${label}: ${spell[chart.y_unit](values[index])}`, style !== "area"));
+        rows.push(keyed(colours[line], `${label}: ${spell[chart.y_unit](values[index])}`, style));
       }
     });
     return rows;
@@ -225,7 +225,7 @@ const TraceML = (() => {
     let level = levelFor(chart, view.zoom ?? whole);
     const colours = lineColours(level.lines, phases);
     const rows = chart.heat?.rows.length;
-    const height = rows ? Math.min(Math.max(rows * 5, Math.min(rows * 36, 240)), 400) + 50 : chart.x_unit === "step" ? HEIGHT : SMALL_HEIGHT;
+    const height = rows ? Math.min(Math.max(rows * 5, Math.min(rows * 36, 240)), 400) + 50 : name === "phases" || name === "overlay" ? HEIGHT : SMALL_HEIGHT;
     const tip = Object.assign(element("div", "tip"), { hidden: true });
     const reset = element("button", "", "Reset zoom"), tall = element("button", "", "");
     const holder = element("div", "", element("div", "legend", ...legendFor(chart, level, colours), element("div", "tools", reset, tall)), tip);
@@ -256,7 +256,7 @@ const TraceML = (() => {
     const plot = new uPlot({
       width: host.clientWidth,
       height,
-      padding: [20, 28, 0, 0],
+      padding: [20, 40, 0, 0],
       legend: { show: false },
       cursor: { y: !!rows, points: { show: false }, drag: { setScale: false }, bind: { dblclick: () => () => zoom(null) } },
       scales: { x: { time: false, distr: chart.log_x ? 3 : 1, range: () => view.zoom ?? whole }, y: { range: yRange, dir: rows ? -1 : 1 } },
