@@ -1,14 +1,39 @@
 """Turns a run's aggregates into ranked findings and a ledger of its time."""
 
-from dataclasses import dataclass
-
-import polars as pl
+from dataclasses import dataclass, replace
 
 from traceml.analyzer.aggregates import Aggregates
+from traceml.analyzer.diagnoses.baseline import absent_ranks, compute_bound, few_steps, no_phases
+from traceml.analyzer.diagnoses.communication import communication_bound
+from traceml.analyzer.diagnoses.crash import crash
+from traceml.analyzer.diagnoses.device import launch_overhead, transfer_bound
+from traceml.analyzer.diagnoses.evidence import Evidence, gather
+from traceml.analyzer.diagnoses.hang import hang
+from traceml.analyzer.diagnoses.host import cpu_contention, debug_settings, pinned_workers
+from traceml.analyzer.diagnoses.lags import compare_ranks
+from traceml.analyzer.diagnoses.ledger import ledger
+from traceml.analyzer.diagnoses.loading import input_bound
+from traceml.analyzer.diagnoses.memory import gpu_pressure, host_pressure, memory_creep
+from traceml.analyzer.diagnoses.slowdown import slowdown
+from traceml.analyzer.diagnoses.stragglers import straggler
 from traceml.analyzer.diagnoses.thresholds import Thresholds
-from traceml.analyzer.render.plain import percent, rank_list, size
+from traceml.analyzer.diagnoses.waits import named_waits, user_code
 from traceml.analyzer.result import Finding, LedgerEntry
-from traceml.trace.schema import PHASES
+
+# After the stragglers, each claims its time from what those before it left: causes come first.
+TIME_RULES = (
+    slowdown,
+    named_waits,
+    pinned_workers,
+    input_bound,
+    transfer_bound,
+    communication_bound,
+    cpu_contention,
+    launch_overhead,
+    user_code,
+)
+MEMORY_RULES = (memory_creep, host_pressure, gpu_pressure)
+_SEVERITIES = ("critical", "warning", "info")
 
 
 @dataclass(frozen=True)
@@ -19,39 +44,36 @@ class Diagnosis:
 
 
 def diagnose(aggregates: Aggregates, thresholds: Thresholds) -> Diagnosis:
-    ranks, series = aggregates.ranks, aggregates.series
-    total = sum(ranks.group_by("attempt").agg(pl.max("total_ms"))["total_ms"]) / 1e3
-    ledger = (LedgerEntry("useful", total, 1.0),)
-    if len(series) < 3 or series["forward_ms"].null_count() == len(series):
-        few = Finding("INSUFFICIENT DATA", "steps", "info", "Too few steps.", "Record more steps.")
-        return Diagnosis((few,), few, ledger)
-    mean = {t: series.select(pl.mean(f"{t}_ms")).item() or 0.0 for t in ("wall", *PHASES)}
-    steps = int(series["steps"].sum())
-    found = []
+    run = gather(aggregates, thresholds)
+    ending = hang(run) or crash(run)
+    timed = _about_time(run)
+    memory = [finding for rule in MEMORY_RULES for finding in rule(run)]
+    # The sort is stable, so among equals what costs time comes before what may cost it later.
+    ranked = sorted([*timed, *memory], key=lambda finding: _SEVERITIES.index(finding.severity))
+    findings = [ending, *ranked] if ending else ranked
+    step_time = findings.index(timed[0])
+    if absent := absent_ranks(run):
+        for index in {0, step_time}:
+            findings[index] = replace(findings[index], why=f"{findings[index].why} {absent.why}")
+        findings.append(absent)
+    return Diagnosis(tuple(findings), findings[step_time], ledger(run, findings))
 
-    def add(status: str, cause: str, ms: float, culprits: tuple[int, ...] = ()) -> None:
-        share = ms / mean["wall"]
-        if share >= thresholds.warning:
-            why = f"It takes {percent(share)} of the time."
-            advice = f"Look at {rank_list(culprits)}." if culprits else "Look at the phases."
-            severity, gain = thresholds.severity(share), 1 / max(1 - share, 1e-3)
-            lost = ms * steps / 1e3
-            found.append(Finding(status, cause, severity, why, advice, lost, gain, culprits))
 
-    rows = ranks.filter(pl.col("steps") > 0).sort("own_ms").to_dicts()
-    excess = {p: (rows[-1][f"{p}_ms"] or 0) - (rows[0][f"{p}_ms"] or 0) for p in PHASES}
-    if len(rows) > 1:
-        status = "INPUT" if max(excess, key=excess.__getitem__) == "input" else "COMPUTE"
-        lag = rows[-1]["own_ms"] - rows[-2]["own_ms"]
-        add(f"{status} STRAGGLER", "persistent", lag, (rows[-1]["rank"],))
-    add("INPUT-BOUND", "slow_fetch", rows[0]["input_ms"] or 0)
-    add("WAIT-HEAVY", "user_code", rows[0]["other_ms"] or 0)
-    found.sort(key=lambda finding: -(finding.lost_s or 0))
-    largest = max(("forward", "backward", "optimizer"), key=mean.__getitem__)
-    healthy = Finding("COMPUTE-BOUND", largest, "info", "Most time is compute.", "Nothing to fix.")
-    timed = found[0] if found else healthy
-    rss = series["rss_bytes"].drop_nulls()
-    if len(rss) > 20 and (grown := rss[-1] - rss[len(rss) // 2]) > 2**24:
-        why = f"Memory grew by {size(grown)}."
-        found.append(Finding("MEMORY CREEP", "process", "warning", why, "Look for kept tensors."))
-    return Diagnosis((*found, healthy) if timed is healthy else tuple(found), timed, ledger)
+def _about_time(run: Evidence) -> list[Finding]:
+    """The findings on step time, ranked. There is always one."""
+    found = list(debug_settings(run))
+    if not run.enough_steps:
+        return [*found, few_steps(run)]
+    lags, budget = compare_ranks(run)
+    found += [straggler(run, lag) for lag in lags]
+    for rule in TIME_RULES:
+        found += rule(run, budget)
+    if all(finding.severity == "info" for finding in found):
+        found.insert(0, compute_bound(run) if run.compute_known else no_phases(run))
+
+    def rank(finding: Finding) -> tuple[int, float]:
+        # A warning whose cost cannot be measured is a cause, and inflates those that can.
+        unknown = 0.0 if finding.severity == "info" else float("inf")
+        return _SEVERITIES.index(finding.severity), -(finding.lost_s or unknown)
+
+    return sorted(found, key=rank)

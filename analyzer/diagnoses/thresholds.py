@@ -5,6 +5,97 @@ from dataclasses import dataclass
 from traceml.analyzer.result import Severity
 from traceml.errors import TraceMLError
 
+# Evidence. A few steps say little, unless someone chose them to profile or they took minutes.
+MIN_STEPS = 6
+MIN_CHOSEN_STEPS = 3
+LONG_STEPS_MS = 60_000
+# A line is named when it holds this much of a phase's stack samples.
+LOCATION_SHARE = 0.3
+
+# A CPU's speed wanders with its neighbours and its clock, and a short run does not average it out.
+WANDER_RUN_MS = 120_000
+# So there, all compute together must grow by this much over time, or between ranks...
+WANDER_OVER_TIME = 0.70
+WANDER_BETWEEN_RANKS = 0.45
+# ...or by this much in a job that mostly sleeps,
+WANDER_ASLEEP = 0.30
+# ...unless one phase grew this many times as much as the rest, which wander cannot do.
+ONE_PHASE_RATIO = 3.0
+
+# Stalls. A burst of this many steps is a level of its own, and no longer a stall.
+STALL_WIDTH = 5
+# A stall is this many times the level around it, and lengthens its step by this much.
+STALL_RATIO = 3.0
+STALL_STEP_SHARE = 0.2
+# Irregular stalls in more of the steps than this are just a slow loader.
+STALL_MOST_STEPS = 1 / 3
+# One pause this short is chance, and would vanish in a longer run.
+HICCUP_MS = 1_000
+# A period is named when this many of the gaps between stalls are the same.
+PERIOD_AGREEMENT = 0.6
+
+# Stragglers. The same ranks hold this much of the lag, and are slow at the same time.
+PERSISTENT_SHARE = 0.8
+TOGETHER_SHARE = 0.6
+# Slow in fewer steps than this is no habit.
+MIN_LATE_STEPS = 3
+# The slowest of many equal ranks is this far above their mean from jitter alone.
+JITTER = 0.15
+# Own time follows tokens or samples when they correlate this well.
+FOLLOWS_WORK = 0.7
+
+# Slowdowns. Smaller changes come from clocks and temperature, and are not worth a search.
+MIN_CHANGE = 0.10
+MIN_DRIFT_STEPS = 20
+# Standard errors. Many places are tried, so the usual two would find changes in plain noise.
+CHANGE_ERRORS = 4.5
+# Episodes that cost less than this are not worth reading about; more than a few are a pattern.
+MIN_EPISODE_SHARE = 0.02
+MOST_EPISODES = 3
+
+# GPU. Gaps between kernels leave a well-fed GPU idle for less of its compute phases than this.
+STARVED_IDLE_SHARE = 0.35
+# Forward and backward both end with an empty queue in this many steps of a starved GPU.
+STARVED_STEPS = 0.5
+# NVML's utilization is coarse, so it takes a few readings.
+MIN_GPU_READINGS = 3
+
+# CPU. Shares of its time that the training thread waits for a core. Any busy host shows some, so
+# it takes more when nothing in the job's own settings accounts for it.
+CONTENDED = 0.10
+CONTENDED_BY_OTHERS = 0.30
+THROTTLED_PERIODS = 0.25
+# Threads per core at which the setting is wrong, whatever was measured.
+TOO_MANY_THREADS = 4
+# A loader worker is computing above the first share of its time, and waiting below the second.
+WORKER_BUSY = 0.6
+WORKER_WAITING = 0.35
+# It takes most of a core to run one more worker.
+IDLE_CORE = 0.7
+
+# Memory. Allocators move by a few MiB, and by more in a large process.
+MIN_GROWTH_BYTES = 16 * 2**20
+MIN_GROWTH_SHARE = 0.01
+# Allocators and caches fill in the first part of a run.
+MEMORY_SETTLING = 0.25
+# A leak still grows at this much of its mean rate in the last quarter.
+STILL_GROWING = 0.5
+MEMORY_NEAR_LIMIT = 0.90
+MEMORY_AT_LIMIT = 0.97
+# cuDNN makes the allocator retry once or twice while it tries out algorithms.
+MIN_RETRIES = 3
+
+# Hangs: no progress for the longer of these.
+HANG_S = 10.0
+HANG_STEPS = 20
+# A phase that finished before may take a little longer this time.
+HANG_MARGIN = 1.25
+# With no finished step to go by, a live job gets longer, and a compiler longer still.
+FIRST_STEP_S = 120.0
+COMPILE_S = 1800.0
+# Heartbeats come twice a second, so a longer silence means that the whole process stands still.
+SILENT_S = 3.0
+
 
 @dataclass(frozen=True)
 class Thresholds:

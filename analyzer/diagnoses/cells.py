@@ -1,0 +1,85 @@
+"""Prepares the ranks' steps for comparison: what is a rank's own work, and what is waiting."""
+
+from statistics import median
+
+import polars as pl
+
+from traceml.analyzer.diagnoses import thresholds as limits
+from traceml.analyzer.diagnoses.evidence import COMPUTE, SCHEDULED, Evidence
+
+# The phases in which a rank can hold up the others.
+WORK = ("input", "h2d", *COMPUTE, "gc", "other")
+
+
+def comparable_cells(run: Evidence) -> pl.DataFrame | None:
+    """The rows of steps that several ranks share, or None if there are too few.
+
+    Columns: attempt, step, key (one per step), rank, sync, own, each phase of WORK that occurs,
+    tokens and samples if they vary, and `hidden` and `hidden_<phase>` for waiting that was found in
+    other phases than `sync` and taken out of them.
+    """
+    cells = run.data.cells
+    if cells["rank"].n_unique() < 2:
+        return None
+    phases = [phase for phase in WORK if run.mean.get(phase)]
+    scheduled = pl.sum_horizontal(f"{phase}_ms" for phase in SCHEDULED)
+    sync = pl.col("sync_ms").fill_null(0.0)
+    step = pl.col("step")
+    cells = cells.select(
+        "attempt",
+        "step",
+        "rank",
+        *(pl.col(f"{phase}_ms").fill_null(0.0).alias(phase) for phase in phases),
+        *(unit for unit in ("tokens", "samples") if cells[unit].min() != cells[unit].max()),
+        key=((step != step.shift()) | (pl.col("attempt").diff() != 0)).fill_null(True).cum_sum(),
+        sync=sync,
+        own=pl.col("wall_ms") - sync - scheduled,
+    ).with_columns(present=pl.len().over("key"))
+    present = pl.col("present")
+    # In a step that lacks the slow rank, the others' waiting looks like communication.
+    for keep in ((present > 1) & (present == present.max().over("attempt")), present > 1):
+        kept = cells.filter(keep)
+        count = kept["key"].n_unique()
+        if count >= limits.MIN_CHOSEN_STEPS and 2 * count >= cells["key"].n_unique():
+            break
+    if count < limits.MIN_CHOSEN_STEPS:
+        return None
+    hiding = _hiding_places(run, phases)
+    return _uncover(kept, hiding) if hiding else kept
+
+
+def _hiding_places(run: Evidence, phases: list[str]) -> list[str]:
+    if run.is_set("strategy.hidden_sync"):
+        ddp = run.data.environment.get("strategy") == "ddp"
+        return [phase for phase in (("backward",) if ddp else COMPUTE) if phase in phases]
+    if "sync" in run.mean:
+        return []
+
+    def raised(phase: str) -> float:
+        # Most ranks wait, so the phase that they wait in is high on most and low on the slow one.
+        means = run.data.ranks[f"{phase}_ms"].drop_nulls().to_list()
+        return float(median(means) - min(means))
+
+    places = [phase for phase in ("other", "backward") if phase in phases]
+    if len(places) == 2:
+        return ["backward" if raised("backward") > 1.5 * raised("other") else "other"]
+    return places
+
+
+def _uncover(cells: pl.DataFrame, places: list[str]) -> pl.DataFrame:
+    """Take out of `places` as much as another rank's lateness elsewhere accounts for."""
+    extra = {phase: pl.col(phase) - pl.col(phase).min().over("key") for phase in places}
+    visible = pl.col("own") - pl.sum_horizontal(places)
+    cells = cells.with_columns(
+        *(ms.alias(f"hidden_{phase}") for phase, ms in extra.items()),
+        early=visible.max().over("key") - visible,
+    )
+    total = pl.sum_horizontal(f"hidden_{phase}" for phase in places)
+    hidden = pl.min_horizontal(total, "early")
+    parts = {phase: (pl.col(f"hidden_{phase}") * hidden / total).fill_nan(0.0) for phase in places}
+    return cells.with_columns(
+        *(ms.alias(f"hidden_{phase}") for phase, ms in parts.items()),
+        *((pl.col(phase) - ms).alias(phase) for phase, ms in parts.items()),
+        hidden=hidden,
+        own=pl.col("own") - hidden,
+    )

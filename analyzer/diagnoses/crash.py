@@ -1,0 +1,148 @@
+"""CRASH: the first rank to fail, as against those that failed because it had."""
+
+import re
+import signal
+
+from traceml.analyzer.aggregates import RankState
+from traceml.analyzer.diagnoses.evidence import Evidence, phase_name, sentences
+from traceml.analyzer.diagnoses.hang import UNEVEN_ADVICE, last_attempt, short_of_batches
+from traceml.analyzer.render.plain import rank_list
+from traceml.analyzer.result import Finding
+from traceml.trace.layout import Failure
+
+_SQL = (
+    "select rank, state, error_type, error_message, coalesce(error_step, open_step) as step, "
+    "coalesce(error_phase, open_phase) as phase, coalesce(error_location, open_location) as "
+    "location from ranks where attempt = (select max(attempt) from ranks) "
+    "order by error_type is null, step, rank limit 32"
+)
+# What gloo and NCCL raise in a rank whose peer has gone.
+_LOST_PEER = re.compile(r"by peer|remote process exited|ncclRemoteError|Timed out waiting", re.I)
+# Someone asked the job to stop: Ctrl-C, `kill`, a scheduler's time limit, a closed terminal.
+_REQUESTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_MESSAGE_CHARS = 140
+
+
+def crash(run: Evidence) -> Finding | None:
+    states = last_attempt(run)
+    code = run.data.exit_code
+    if not states and code and _signal(code) not in _REQUESTS:
+        why = f"The job {_how(code)} before it began to train."
+        return _finding(None, why, "Read the end of the job's output.", (), None, None)
+    ended = [state for state in states if state.state in ("failed", "killed")]
+    raised = [(state, state.info.failure) for state in ended if state.info.failure]
+    own = [(state, error) for state, error in raised if not _is_echo(error)]
+    if errors := [(state, error) for state, error in own if error.type != "KeyboardInterrupt"]:
+        return _exception(run, states, errors)
+    if own or not ended or any(_signal(state.exit_code) in _REQUESTS for state in ended):
+        return None
+    if raised and (uneven := short_of_batches(states)):
+        error = raised[0][1]
+        why = sentences(uneven[1], f"They failed with {error.type} for want of it.")
+        return _finding(error.phase, why, UNEVEN_ADVICE, uneven[0], error.step, error.location)
+    if quiet := [state for state in ended if not state.info.failure]:
+        return _death(states, quiet)
+    return _exception(run, states, raised)
+
+
+def _is_echo(error: Failure) -> bool:
+    return bool(_LOST_PEER.search(error.message))
+
+
+def _signal(exit_code: int | None) -> int | None:
+    """The signal that ended a job. A shell reports it as 128 more."""
+    code = exit_code or 0
+    return -code if code < 0 else code - 128 if 128 < code < 128 + signal.NSIG else None
+
+
+def _how(exit_code: int | None) -> str:
+    number = _signal(exit_code)
+    if number is None:
+        return f"exited with code {exit_code}"
+    names = {member.value: member.name for member in signal.Signals}
+    return f"was killed by {names.get(number, f'signal {number}')}"
+
+
+def _who(states: list[RankState], ranks: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
+    if len(ranks) < len(states):
+        return rank_list(ranks), ranks
+    return ("every rank", ()) if len(states) > 1 else ("the job", ranks)
+
+
+def _when(phase: str | None, step: int | None) -> str:
+    if step is None:
+        return ""
+    return (f" in {phase_name(phase)}" if phase else "") + f" at step {step:,}"
+
+
+def _exception(
+    run: Evidence, states: list[RankState], errors: list[tuple[RankState, Failure]]
+) -> Finding:
+    def order(error: Failure) -> tuple[bool, int]:
+        return error.phase == "sync", -1 if error.step is None else error.step
+
+    first = min((error for _, error in errors), key=order)
+    alike = [s for s, error in errors if order(error) == order(first) and error.type == first.type]
+    who, ranks = _who(states, tuple(state.info.rank for state in alike))
+    message = first.message.strip().partition("\n")[0].rstrip(".")
+    if len(message) > _MESSAGE_CHARS:
+        message = message[:_MESSAGE_CHARS].rstrip() + ".."
+    layer = f", in layer {first.layer}" if first.layer else ""
+    why = f"{who} raised {first.type}{_when(first.phase, first.step)}{layer}"
+    advice = "Fix the error. The job's own output has the traceback."
+    if first.out_of_memory:
+        advice = "Use a smaller batch with gradient accumulation, or activation checkpointing."
+    elif _is_echo(first):
+        ranks, advice = (), "Another rank stopped answering. Read the logs of the other hosts."
+    why = sentences(f"{why}: {message}." if message else f"{why}.")
+    return _finding(first.phase, why, advice, ranks, first.step, first.location)
+
+
+def _death(states: list[RankState], dead: list[RankState]) -> Finding:
+    """Ranks that ended with no exception. The first to go is not the one left waiting."""
+    working = [state for state in dead if not state.heartbeat or state.heartbeat.phase != "sync"]
+    # Heartbeats are too far apart to order ranks that died together.
+    culprits = dead if len(dead) == len(states) and not _left_waiting(dead) else working or dead
+    first = culprits[0]
+    who, ranks = _who(states, tuple(state.info.rank for state in culprits))
+    number = _signal(first.exit_code)
+    advice = "Read the end of the job's output."
+    # A launcher's own exit code says nothing of how a killed rank under it ended.
+    known = first.exit_code and (number or first.state == "failed")
+    how = _how(first.exit_code) if known else "ended without a word"
+    if number == signal.SIGKILL or (number is None and first.state == "killed"):
+        advice = "If nobody killed it, look for the OOM killer in dmesg and in the scheduler's log."
+    elif number is not None:
+        advice = "Run with PYTHONFAULTHANDLER=1 to see where native code failed."
+    beat = first.heartbeat
+    if beat is None or beat.step is None:
+        return _finding(None, sentences(f"{who} {how}."), advice, ranks, None, None)
+    why = sentences(f"{who} {how}.", f"It was last seen{_when(beat.phase, beat.step)}.")
+    return _finding(beat.phase, why, advice, ranks, beat.step, beat.location)
+
+
+def _left_waiting(states: list[RankState]) -> bool:
+    beats = [state.heartbeat for state in states if state.heartbeat]
+    return any(beat.phase == "sync" and beat.phase_us >= 1e6 for beat in beats)
+
+
+def _finding(
+    phase: str | None,
+    why: str,
+    advice: str,
+    ranks: tuple[int, ...],
+    step: int | None,
+    location: str | None,
+) -> Finding:
+    return Finding(
+        "CRASH",
+        phase,
+        "critical",
+        why,
+        advice,
+        ranks=ranks,
+        onset_step=step,
+        location=location,
+        sql=_SQL,
+        phase=phase,
+    )

@@ -1,0 +1,181 @@
+"""What every rule starts from: the steady state in a few numbers, and the recorded context."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from traceml.analyzer.aggregates import Aggregates
+from traceml.analyzer.diagnoses import thresholds as limits
+from traceml.analyzer.diagnoses.thresholds import Thresholds
+from traceml.analyzer.render.plain import duration, percent
+from traceml.analyzer.result import Finding
+from traceml.trace.schema import PHASES
+
+COMPUTE = ("forward", "backward", "optimizer")
+# Work that a job schedules. The rank that does it is no straggler, and its steps are no slowdown.
+SCHEDULED = ("checkpoint", "eval", "compile")
+_NAMES = {
+    "h2d": "copies to the GPU",
+    "optimizer": "the optimizer",
+    "sync": "collectives",
+    "checkpoint": "a checkpoint",
+    "eval": "validation",
+    "compile": "the compiler",
+    "gc": "garbage collection",
+    "other": "code outside the model",
+}
+
+
+def phase_name(phase: str) -> str:
+    """A phase in words that can follow "in"."""
+    return _NAMES.get(phase, phase)
+
+
+def sentences(*parts: str | None) -> str:
+    return " ".join(part[0].upper() + part[1:] for part in parts if part)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    data: Aggregates
+    thresholds: Thresholds
+    source: str | None
+    steps: int  # steady steps
+    wall_ms: float  # the mean steady step
+    mean: dict[str, float]  # of each measured phase, per step and rank
+    readings: dict[str, float]  # means of the system samples in the steady state
+    on_gpu: bool  # the phases are on a device's timeline
+
+    @property
+    def enough_steps(self) -> bool:
+        chosen = self.source == "profiler" or self.steps * self.wall_ms >= limits.LONG_STEPS_MS
+        least = limits.MIN_CHOSEN_STEPS if chosen else limits.MIN_STEPS
+        return self.steps >= least and self.wall_ms > 0
+
+    @property
+    def compute_known(self) -> bool:
+        """Whether the model's time was measured. If not, it is somewhere in `other`."""
+        return "backward" in self.mean and self.compute_ms > 0
+
+    @property
+    def compute_ms(self) -> float:
+        return sum(self.mean.get(phase, 0.0) for phase in COMPUTE)
+
+    @property
+    def wanders(self) -> bool:
+        """Whether the machine's own changes of speed could pass for a finding."""
+        short = self.steps * self.wall_ms < limits.WANDER_RUN_MS
+        return short and not self.on_gpu and self.source != "table"
+
+    @property
+    def local_ranks(self) -> int:
+        """The most ranks on one host in the last attempt."""
+        states = self.data.states
+        hosts = [s.info.host for s in states if s.info.attempt == states[-1].info.attempt]
+        return max(map(hosts.count, set(hosts)), default=1)
+
+    def matters(self, ms: float) -> bool:
+        """Whether losing `ms` in every step is worth a warning."""
+        return ms / self.wall_ms >= self.thresholds.warning - 1e-9
+
+    def part(self, ms: float) -> str:
+        """Such as "40.0 ms of a 100 ms step (40%)"."""
+        return f"{duration(ms)} of a {duration(self.wall_ms)} step ({percent(ms / self.wall_ms)})"
+
+    def loss(
+        self, status: str, cause: str | None, ms: float, why: str, advice: str, **fields: Any
+    ) -> Finding:
+        """A finding that costs `ms` in the mean step."""
+        # Something of a step always remains, however completely one cost dwarfs the rest.
+        share = min(ms / self.wall_ms, 0.999)
+        severity = self.thresholds.severity(share + 1e-9)
+        lost_s = share * self.wall_ms * self.steps / 1e3
+        return Finding(status, cause, severity, why, advice, lost_s, 1 / (1 - share), **fields)
+
+    def setting(self, key: str) -> float | None:
+        """A recorded setting that is a number."""
+        try:
+            value = float(self.data.environment.get(key, ""))
+        except ValueError:
+            return None
+        return value if math.isfinite(value) else None
+
+    def is_set(self, key: str) -> bool:
+        return self.data.environment.get(key, "").lower() in ("true", "1")
+
+    @property
+    def cores(self) -> float | None:
+        return self.readings.get("cpu_limit_cores") or self.setting("cpu.limit_cores")
+
+    def location(self, phase: str | None, ranks: Sequence[int] = ()) -> str | None:
+        """The line of the user's code that the phase's stack samples point to, if they agree."""
+        if phase is None or self.data.stacks.is_empty():
+            return None
+        rows = self.data.stacks.filter(pl.col("phase") == phase)
+        if ranks:
+            rows = rows.filter(pl.col("rank").is_in(list(ranks)))
+        lines = rows.drop_nulls("location").group_by("location").agg(pl.sum("ms")).rows()
+        ms, line = max(((ms, line) for line, ms in lines), default=(0.0, None))
+        return line if ms >= limits.LOCATION_SHARE * rows["ms"].sum() else None
+
+    def throttling(self, where: pl.Expr) -> str | None:
+        """A sentence, if the GPU was held back in most samples `where`, and seldom in the rest."""
+        if "gpu_sm_mhz" not in self.readings and "gpu_util_percent" not in self.readings:
+            return None
+        samples = self.data.system.filter("steady").drop_nulls("gpu_throttle")
+        inside, outside = samples.filter(where), samples.filter(~where)
+        held = [reason for reason in inside["gpu_throttle"] if reason]
+        elsewhere = (outside["gpu_throttle"] != "").sum()
+        if 2 * len(held) <= len(inside) or 2 * elsewhere > len(outside):
+            return None
+        reason = max(sorted(set(held)), key=held.count).replace("_", " ").replace(",", ", ")
+        return f"The GPU was throttled ({reason}) in {percent(len(held) / len(inside))} of samples."
+
+    def beyond_wander(
+        self, before: Mapping[str, float], after: Mapping[str, float], tolerance: float
+    ) -> bool:
+        """Whether the growth of these phases is more than a machine that got slower explains."""
+        if not self.wanders or not before:
+            return True
+        total = sum(before.values())
+        if "thread_cpu_percent" in self.readings:
+            names = ("thread_cpu_percent", "thread_runqueue_percent", "workers_cpu_percent")
+            awake = min(sum(self.readings.get(name, 0.0) for name in names) / 100, 1)
+            tolerance = max(tolerance * awake, limits.WANDER_ASLEEP)
+        if sum(after.values()) >= (1 + tolerance) * total:
+            return True
+        top = max(before, key=lambda phase: after[phase] - before[phase])
+        rest = [phase for phase in COMPUTE if phase != top and before.get(phase)]
+        if top == "sync" or not rest:
+            return False
+        machine = sum(after[phase] for phase in rest) / sum(before[phase] for phase in rest) - 1
+        least = limits.ONE_PHASE_RATIO * max(machine, limits.MIN_CHANGE) * before[top]
+        return after[top] - before[top] >= max(least, limits.MIN_CHANGE * total)
+
+
+def gather(data: Aggregates, thresholds: Thresholds) -> Evidence:
+    steps, wall_ms = int(data.series["steps"].sum()), 0.0
+    mean: dict[str, float] = {}
+    on_gpu = False
+    if steps:
+        names = ("wall", *PHASES, "gpu_busy")
+        measured = [name for name in names if data.series[f"{name}_ms"].count()]
+        totals = data.series.select(
+            (pl.col(f"{name}_ms") * pl.col("steps")).sum() for name in measured
+        )
+        mean = {name: total / steps for name, total in zip(measured, totals.row(0), strict=True)}
+        on_gpu = bool(mean.pop("gpu_busy", 0.0) or data.ranks["device_rows"].sum())
+        wall_ms = mean.pop("wall", 0.0)
+        if "sync" not in mean or mean["sync"] == 0:
+            # Ranks that do not wait for each other differ, and the job ends with the slowest.
+            spent = data.ranks.group_by("attempt").agg((pl.col("wall_ms") * pl.col("steps")).max())
+            wall_ms = max(wall_ms, float(spent["wall_ms"].sum()) / steps)
+    samples = data.system.filter("steady") if steps else data.system
+    numbers = [name for name, kind in samples.schema.items() if kind.is_numeric()]
+    means = samples.select(pl.col(numbers).mean()).row(0, named=True) if len(samples) else {}
+    readings = {name: v for name, v in means.items() if v is not None and math.isfinite(v)}
+    source = data.states[-1].info.source if data.states else None
+    return Evidence(data, thresholds, source, steps, wall_ms, mean, readings, on_gpu)

@@ -1,0 +1,170 @@
+"""HANG: which rank stopped first, where, and who was only waiting for it."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from traceml.analyzer.aggregates import RankState
+from traceml.analyzer.diagnoses import thresholds as limits
+from traceml.analyzer.diagnoses.evidence import COMPUTE, Evidence, phase_name, sentences
+from traceml.analyzer.render.plain import duration, rank_list
+from traceml.analyzer.result import Finding
+from traceml.trace.layout import Heartbeat
+from traceml.trace.schema import PHASES
+
+_SQL = (
+    "select rank, state, open_step, open_phase, open_phase_ms, open_location from ranks "
+    "where attempt = (select max(attempt) from ranks) order by open_phase = 'sync', rank limit 32"
+)
+_ADVICE = {
+    "input": "Look for a read with no timeout or a stuck loader worker. DataLoader(timeout=...) "
+    "turns the wait into an error.",
+    "sync": "Check that every rank calls the same collectives in the same order, then the network.",
+    "checkpoint": "Check the storage, and that every rank takes part in a distributed save.",
+}
+UNEVEN_ADVICE = (
+    "Give every rank the same number of batches (DistributedSampler does), or run the loop inside "
+    "DDP's join()."
+)
+
+
+@dataclass(frozen=True)
+class _Stuck:
+    rank: int
+    beat: Heartbeat
+    quiet_s: float
+    silent: bool  # the whole process stands still
+    phase: str | None  # None if its last heartbeat came too early to tell
+
+
+def last_attempt(run: Evidence) -> list[RankState]:
+    states = run.data.states
+    return [state for state in states if state.info.attempt == states[-1].info.attempt]
+
+
+def short_of_batches(states: list[RankState]) -> tuple[tuple[int, ...], str] | None:
+    """The ranks that ran to their end while others still had batches, and a sentence on it."""
+    going = [s.heartbeat.batches for s in states if s.heartbeat and s.state != "completed"]
+    done = {
+        s.info.rank: s.heartbeat.batches for s in states if s.heartbeat and s.state == "completed"
+    }
+    short = tuple(rank for rank, batches in done.items() if going and batches < max(going))
+    if not short:
+        return None
+    counts = f"after {done[short[0]]:,} batches, while others went on to batch {max(going):,}"
+    return short, f"{rank_list(short)} finished {counts}."
+
+
+def hang(run: Evidence) -> Finding | None:
+    states = last_attempt(run)
+    live = [state for state in states if state.state != "completed"]
+    if not live or run.source == "watch":
+        return None
+    usual_s = (run.data.series.select(pl.median("wall_ms")).item() or 0.0) / 1e3
+    limit_s = max(limits.HANG_S, limits.HANG_STEPS * usual_s)
+    slowest = run.data.ranks.select(pl.col(f"{phase}_max_ms").max() for phase in PHASES).row(0)
+    known_s = {phase: (ms or 0.0) / 1e3 for phase, ms in zip(PHASES, slowest, strict=True)}
+    stuck = [found for state in live if (found := _stuck(state, limit_s, known_s))]
+    if not stuck:
+        return None
+    working = [rank for rank in stuck if rank.phase != "sync"]
+    rest = [state for state in states if state.info.rank not in {rank.rank for rank in stuck}]
+    if not working and any(state.state == "running" or _busy(state) for state in rest):
+        return None  # they wait for a rank that is still at work
+    if not working and rest:
+        return _abandoned(states, stuck, rest)
+
+    # Clocks differ between hosts, so counts say who is behind.
+    def progress(rank: _Stuck) -> tuple[int, int, bool]:
+        return rank.beat.collectives, rank.beat.step or 0, rank.phase in COMPUTE
+
+    suspects = working or stuck
+    first = min(suspects, key=progress)
+    if not working and len({rank.beat.batches for rank in stuck}) > 1:
+        first = min(stuck, key=lambda rank: rank.beat.batches)
+        culprits = [rank for rank in stuck if rank.beat.batches == first.beat.batches]
+    else:
+        culprits = [rank for rank in suspects if progress(rank) == progress(first)]
+    waiting = [rank.rank for rank in stuck if rank not in culprits]
+    everyone = len(culprits) == len(states) > 1
+    ranks = () if everyone else tuple(rank.rank for rank in culprits)
+    phase = first.phase if all(rank.phase == first.phase for rank in culprits) else None
+    if run.on_gpu and phase in (*COMPUTE, "h2d", "other") and not waiting:
+        phase = None  # a stuck device shows wherever the host next waits for it
+    who = "every rank" if everyone else rank_list(ranks) if len(states) > 1 else "the job"
+    where = f" in {phase_name(phase)}" if phase else ""
+    what = f"{who} made no progress for {duration(first.quiet_s * 1e3)}{where}"
+    what += f", at step {first.beat.step:,}."
+    advice = _ADVICE.get(phase or "", "Read its stack in the `ranks` view, in `open_stack`.")
+    aside = None
+    if first.silent:
+        aside = "Its process fell silent: it is stopped or dead, or native code holds the GIL."
+    elif not working and first.beat.batches < (most := max(rank.beat.batches for rank in stuck)):
+        aside = f"It had {first.beat.batches:,} batches, and others {most:,}."
+        advice = UNEVEN_ADVICE
+    elif phase in ("checkpoint", "eval") and not known_s[phase]:
+        aside = "It is the first time in that phase, which may only be slow."
+    others = f"{rank_list(waiting)} only waited." if waiting else None
+    return Finding(
+        "HANG",
+        phase,
+        "critical",
+        sentences(what, aside, others),
+        advice,
+        lost_s=first.quiet_s,
+        ranks=ranks,
+        onset_step=first.beat.step,
+        location=first.beat.location if first.phase else None,
+        sql=_SQL,
+        phase=phase,
+    )
+
+
+def _stuck(state: RankState, limit_s: float, known_s: dict[str, float]) -> _Stuck | None:
+    beat = state.heartbeat
+    if beat is None or beat.step is None:
+        return None  # start-up takes as long as it takes
+    silent = (state.silent_s or 0.0) >= limits.SILENT_S
+    quiet_s = beat.phase_us / 1e6 + (state.silent_s or 0.0)
+    # A process that froze between two heartbeats had moved on from where the first one saw it.
+    phase = None if silent and beat.phase_us < 1e6 else beat.phase
+    before_s = known_s.get(phase, 0.0) if phase else max(known_s.values())
+    if phase == "compile":
+        limit_s = max(limit_s, limits.COMPILE_S)
+    elif state.state == "running" and not any(known_s.values()):
+        limit_s = max(limit_s, limits.FIRST_STEP_S)
+    if quiet_s < limit_s or quiet_s <= limits.HANG_MARGIN * before_s:
+        return None
+    return _Stuck(state.info.rank, beat, quiet_s, silent, phase)
+
+
+def _busy(state: RankState) -> bool:
+    """Whether a rank that is not stuck was at work, rather than waiting, when it was killed."""
+    return (
+        state.state == "killed" and state.heartbeat is not None and state.heartbeat.phase != "sync"
+    )
+
+
+def _abandoned(states: list[RankState], stuck: list[_Stuck], rest: list[RankState]) -> Finding:
+    """Ranks wait in a collective for others that have ended."""
+    first = max(stuck, key=lambda rank: rank.quiet_s)
+    gone = tuple(state.info.rank for state in rest if state.state != "killed")
+    reason = f"{rank_list(gone)} had already ended." if gone else None
+    advice = _ADVICE["sync"]
+    if uneven := short_of_batches(states):
+        (gone, reason), advice = uneven, UNEVEN_ADVICE
+    waiting = rank_list([rank.rank for rank in stuck])
+    what = f"{waiting} waited {duration(first.quiet_s * 1e3)} in a collective"
+    return Finding(
+        "HANG",
+        "sync",
+        "critical",
+        sentences(f"{what}, at step {first.beat.step:,}.", reason),
+        advice,
+        lost_s=first.quiet_s,
+        ranks=gone,
+        onset_step=first.beat.step,
+        location=first.beat.location,
+        sql=_SQL,
+        phase="sync",
+    )

@@ -1,0 +1,178 @@
+"""INPUT-BOUND: steady slow fetches, recurring stalls, and the start of each epoch."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from traceml.analyzer.diagnoses import queries
+from traceml.analyzer.diagnoses import thresholds as limits
+from traceml.analyzer.diagnoses.budget import Budget
+from traceml.analyzer.diagnoses.evidence import Evidence, sentences
+from traceml.analyzer.diagnoses.stalls import Stalls, excess, find_stalls, floor
+from traceml.analyzer.render.plain import duration, percent, plural
+from traceml.analyzer.result import Finding
+
+_INPUT = pl.col("input_ms").fill_null(0.0)
+
+
+def input_bound(run: Evidence, budget: Budget) -> Iterator[Finding]:
+    if not run.matters(budget.has("input")) or filling_steps(run):
+        return
+    steps = run.data.detail.with_columns(stall=excess(_INPUT))
+    starts = pl.col("epoch_start").fill_null(False)
+    epochs = find_stalls(steps, pl.col("stall") * starts)
+    stalls = find_stalls(steps, pl.col("stall") * ~starts)
+    if stalls.count and epochs.mean_ms < 2 * stalls.mean_ms:
+        # The first fetch of an epoch is then one stall among the others.
+        epochs, stalls = Stalls(0, 0.0, None), find_stalls(steps, pl.col("stall"))
+    if run.setting("loader.num_workers") and steps["epoch_start"].sum() > len(steps) / 2:
+        epochs = Stalls(int(steps["epoch_start"].sum()), float(steps["input_ms"].sum()), None)
+        stalls = Stalls(0, 0.0, None)
+    if not stalls.period and stalls.count > limits.STALL_MOST_STEPS * len(steps):
+        stalls = Stalls(0, 0.0, None)
+    total = budget.has("input") - stalls.hiccup_ms / run.steps
+    if not run.matters(total):
+        return
+    # A stall on any rank holds up all of them, so it costs more than its mean over the ranks.
+    scale = max(budget.has("input") / run.mean["input"], 1) / len(steps)
+    costs = {"epoch_start": min(epochs.total_ms * scale, total)}
+    recurring = (stalls.total_ms - stalls.hiccup_ms) * scale
+    costs["recurring_stalls"] = min(recurring, total - costs["epoch_start"])
+    costs["slow_fetch"] = total - sum(costs.values())
+    main = max(costs, key=costs.__getitem__)
+    if main == "slow_fetch" or not run.matters(costs[main]):
+        costs[main] += sum(ms for c, ms in costs.items() if c != main and not run.matters(ms))
+    for cause, ms in costs.items():
+        if run.matters(ms):
+            budget.take(ms, "input")
+            if cause == "epoch_start":
+                yield _epoch_start(run, ms, epochs)
+            else:
+                yield _fetches(run, ms, stalls if cause == "recurring_stalls" else None)
+
+
+def filling_steps(run: Evidence) -> int:
+    """For how many steps input was slow before it became fast for good, as a cache does; or 0."""
+    series = run.data.series
+    if not run.mean.get("input") or len(series) < limits.MIN_DRIFT_STEPS:
+        return 0
+    half = len(series) // 2
+    first, late, late_wall = series.select(
+        first=floor(_INPUT).head(limits.STALL_WIDTH).median(),
+        late=_INPUT.slice(half).mean(),
+        late_wall=pl.col("wall_ms").slice(half).mean(),
+    ).row(0)
+    if late >= run.thresholds.warning * late_wall or first <= limits.STALL_RATIO * late:
+        return 0
+    slow = series.select((floor(_INPUT) > first / 2).sum()).item()
+    return int(slow) * run.data.width if run.matters(run.mean["input"]) else 0
+
+
+def _epoch_start(run: Evidence, ms: float, epochs: Stalls) -> Finding:
+    workers = int(run.setting("loader.num_workers") or 0)
+    every = f", every {epochs.period:,} steps" if epochs.period else ""
+    why = f"The first batch of each epoch takes {duration(epochs.mean_ms)} to arrive{every}."
+    if workers and not run.is_set("loader.persistent_workers"):
+        why += f" The loader starts its {plural(workers, 'worker')} anew each time."
+        advice = "Pass persistent_workers=True to the DataLoader, and keep one loader for the run."
+    else:
+        advice = (
+            "Make epochs longer with a sampler that repeats the data, and move set-up out of the "
+            "dataset's and the sampler's __iter__."
+        )
+    return run.loss(
+        "INPUT-BOUND",
+        "epoch_start",
+        ms,
+        why,
+        advice,
+        period_steps=epochs.period,
+        location=run.location("input"),
+        sql=queries.slowest("input", "epoch_start"),
+        phase="input",
+    )
+
+
+def _fetches(run: Evidence, ms: float, stalls: Stalls | None) -> Finding:
+    setting = run.setting("loader.num_workers")
+    workers = None if setting is None else int(setting)
+    busy = _loading_cpu(run, workers)
+    computing = None if busy is None else busy >= limits.WORKER_BUSY
+    if busy is not None and limits.WORKER_WAITING < busy < limits.WORKER_BUSY:
+        computing = None
+    advice = _advice(run, workers, computing)
+    cause: str | None = "recurring_stalls"
+    if stalls is None:
+        cause, what = "slow_fetch", f"Waiting for the next batch takes {run.part(ms)}."
+    elif stalls.period:
+        what = f"Every {stalls.period:,} steps, a fetch stalls for {duration(stalls.mean_ms)}."
+        if stalls.period == workers:
+            what += f" That is num_workers: the {workers} workers cannot keep up."
+    elif stalls.count > 1:
+        what = f"{stalls.count:,} fetches stalled, for {duration(stalls.mean_ms)} on average."
+    else:
+        cause, what = None, f"One fetch stalled for {duration(stalls.total_ms)}."
+    if stalls is not None and workers is not None and stalls.period != workers:
+        advice = "Find what those fetches have in common, such as a new shard or a large sample."
+        if workers:
+            advice += " A higher prefetch_factor rides out short stalls."
+    reason = None
+    if busy is not None and computing is not None:
+        who = "The workers are" if workers else "With num_workers=0, the training process is"
+        doing = "busy preparing samples" if computing else "mostly waiting, as for storage"
+        reason = f"{who} {doing}" + (f" ({percent(min(busy, 1))} busy)." if workers else ".")
+    elif workers == 0:
+        reason = "With num_workers=0, loading never overlaps training."
+    return run.loss(
+        "INPUT-BOUND",
+        cause,
+        ms,
+        sentences(what, reason),
+        advice,
+        period_steps=stalls.period if stalls else None,
+        location=run.location("input"),
+        sql=queries.slowest("input") if stalls else queries.mean_step("input"),
+        phase="input",
+    )
+
+
+def _loading_cpu(run: Evidence, workers: int | None) -> float | None:
+    """The share of their time in which those who load are on a core or waiting for one."""
+    readings = run.readings
+    if workers and readings.get("workers") and "workers_cpu_percent" in readings:
+        busy = readings["workers_cpu_percent"] + readings.get("workers_runqueue_percent", 0.0)
+        return busy / 100 / min(workers, readings["workers"])
+    if workers != 0 or "thread_cpu_percent" not in readings:
+        return None
+    awake = (readings["thread_cpu_percent"] + readings.get("thread_runqueue_percent", 0.0)) / 100
+    share = run.mean["input"] / run.wall_ms
+    # The thread may sleep in other phases too, so there are only bounds.
+    least, most = 1 - (1 - awake) / share, awake / share
+    explained = (1 - awake) <= share + limits.CONTENDED
+    if least >= limits.WORKER_BUSY:
+        return least
+    return max(least, 0.0) if explained else most if most <= limits.WORKER_WAITING else None
+
+
+def _idle_cores(run: Evidence, workers: int) -> float | None:
+    """Cores that each rank on a host could still fill."""
+    if run.cores is None:
+        return None
+    if "host_cpu_percent" in run.readings:
+        return run.cores * (1 - run.readings["host_cpu_percent"] / 100) / run.local_ranks
+    return run.cores / run.local_ranks - 1 - workers
+
+
+def _advice(run: Evidence, workers: int | None, computing: bool | None) -> str:
+    if computing is None:
+        fix = "make samples cheaper to read and decode, or cache them"
+    elif computing:
+        fix = "decode and transform ahead of time, or cache the results"
+    else:
+        fix = "move the data to faster storage, or cache it"
+    idle = _idle_cores(run, workers or 0)
+    if idle is not None and idle < limits.IDLE_CORE:
+        return f"No core is idle, so {fix}."
+    if workers is None or idle is None:
+        return f"If cores are idle, load in more DataLoader workers. Otherwise {fix}."
+    return f"Raise num_workers from {workers} to {workers + max(round(idle), 1)}, or {fix}."

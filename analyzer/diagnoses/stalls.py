@@ -1,0 +1,66 @@
+"""Tells the steps in which a timing stalls from its ordinary level, and finds their period."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import polars as pl
+
+from traceml.analyzer.diagnoses import thresholds as limits
+
+
+@dataclass(frozen=True)
+class Stalls:
+    count: int
+    total_ms: float  # above the level around them
+    period: int | None
+
+    @property
+    def mean_ms(self) -> float:
+        return self.total_ms / max(self.count, 1)
+
+    @property
+    def hiccup_ms(self) -> float:
+        """Their time, if they are one short pause and so no evidence of anything."""
+        return self.total_ms if self.count == 1 and self.total_ms < limits.HICCUP_MS else 0.0
+
+
+def floor(values: pl.Expr) -> pl.Expr:
+    """`values` without upward spikes of any period. Unlike an average, it keeps edges sharp."""
+    lows = values.rolling_min(limits.STALL_WIDTH, center=True, min_samples=1)
+    return lows.rolling_max(limits.STALL_WIDTH, center=True, min_samples=1)
+
+
+def excess(values: pl.Expr) -> pl.Expr:
+    """How far each step's value stalls above its floor; 0 where it does not."""
+    values = values.fill_null(0.0)
+    low = floor(values)
+    felt = values - low >= limits.STALL_STEP_SHARE * (pl.col("wall_ms") - values + low).median()
+    return pl.when((values >= limits.STALL_RATIO * low) & felt).then(values - low).otherwise(0.0)
+
+
+def find_stalls(steps: pl.DataFrame, ms: pl.Expr) -> Stalls:
+    """The stalls among `steps`, given the time that each step stalls for."""
+    stalled = steps.select("step", ms=ms).filter(pl.col("ms") > 0)
+    if stalled.is_empty():
+        return Stalls(0, 0.0, None)
+    # Small ones between the large ones are jitter, and would hide the period.
+    size = pl.col("ms")
+    typical = size.sort().filter(size.sort().cum_sum() >= size.sum() / 4).first()
+    large = stalled.filter(size >= typical / 4)["step"].to_list()
+    period = _period(large, steps["step"][0], steps["step"][-1])
+    return Stalls(len(large), float(stalled["ms"].sum()), period)
+
+
+def _period(steps: Sequence[int], first: int, last: int) -> int | None:
+    # A stall may spill into the next step.
+    starts = [*steps[:1], *(b for a, b in pairwise(steps) if b != a + 1)]
+    gaps = Counter(b - a for a, b in pairwise(starts) if b > a)
+    if not gaps:
+        return None
+    gap, times = gaps.most_common(1)[0]
+    if times == 1:
+        # Two stalls have a period only if it leaves no room for a third.
+        return gap if len(starts) == 2 and max(starts[0] - first, last - starts[1]) <= gap else None
+    return gap if times >= limits.PERIOD_AGREEMENT * gaps.total() else None

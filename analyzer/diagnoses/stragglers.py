@@ -1,0 +1,76 @@
+"""INPUT, COMPUTE and HOST STRAGGLER: ranks that the others wait for."""
+
+import polars as pl
+
+from traceml.analyzer.diagnoses import queries
+from traceml.analyzer.diagnoses.evidence import Evidence, phase_name, sentences
+from traceml.analyzer.diagnoses.lags import Lag
+from traceml.analyzer.render.plain import duration, rank_list
+from traceml.analyzer.result import Finding
+
+
+def straggler(run: Evidence, lag: Lag) -> Finding:
+    throttled = None
+    if lag.ranks and lag.kind == "COMPUTE":
+        throttled = run.throttling(pl.col("rank").is_in(list(lag.ranks)))
+    return run.loss(
+        f"{lag.kind} STRAGGLER",
+        lag.cause,
+        lag.ms,
+        sentences(_who(lag), _where(lag), throttled),
+        "Check that GPU's cooling and power limit." if throttled else _advice(run, lag),
+        ranks=lag.ranks,
+        onset_step=lag.onset_step,
+        period_steps=lag.period_steps,
+        location=run.location(lag.phase, lag.ranks) if lag.kind != "COMPUTE" else None,
+        sql=queries.by_rank(lag.phase) if lag.ranks else queries.slowest_rank(lag.phase),
+        phase=lag.phase,
+    )
+
+
+def _who(lag: Lag) -> str:
+    slow, usual = duration(lag.slow_ms), duration(lag.usual_ms)
+    if not lag.ranks:
+        return f"The slowest rank keeps changing: it works {slow} a step, a typical one {usual}."
+    who = f"{lag.group} ({rank_list(lag.ranks)})" if lag.group else rank_list(lag.ranks)
+    verb = "works" if len(lag.ranks) == 1 or (lag.group and " and " not in lag.group) else "work"
+    return f"{who} {verb} {slow} a step against {usual} on the other ranks, which wait."
+
+
+def _where(lag: Lag) -> str:
+    if lag.phase is None:
+        return "The data does not say in which phase."
+    parts = [
+        f"Of the difference, {duration(lag.phase_ms)} is in {phase_name(lag.phase)}",
+        lag.period_steps and f"as a stall every {lag.period_steps:,} steps",
+        lag.onset_step and f"from step {lag.onset_step:,} on",
+        lag.follows and f"and it follows the {lag.follows} in the batch",
+    ]
+    return ", ".join(part for part in parts if isinstance(part, str)) + "."
+
+
+def _advice(run: Evidence, lag: Lag) -> str:
+    who = rank_list(lag.ranks) if lag.ranks else ""
+    if lag.follows == "tokens":
+        return "Give the ranks equal numbers of tokens: pack sequences, or batch them by length."
+    if lag.follows == "samples":
+        return "Give every rank the same number of samples in a step."
+    if lag.phase == "gc":
+        return "Call gc.disable(), and gc.collect() on all ranks in the same step now and then."
+    if lag.kind == "INPUT":
+        if not who:
+            return "Some batches load slowly. Find those samples, or prefetch further ahead."
+        return f"Compare the data shard, the storage and the loader's CPU of {who} with the rest."
+    if lag.kind == "HOST":
+        if not who:
+            return "Move that work off the training thread, or do it on all ranks in the same step."
+        return f"Look at what only {who} runs, such as logging. Do it less, or in the background."
+    if not who:
+        return "Even out the work in a step, for example by batching sequences by length."
+    if (lag.group or "").startswith("group"):
+        return f"Move work, such as layers, from {lag.group} to the other groups."
+    device = "GPU" if run.on_gpu else "hardware"
+    return (
+        f"See whether {who} gets more work. If not, check its {device} and what else runs on its "
+        "host, or replace the host."
+    )
