@@ -1,0 +1,221 @@
+"""Compares two sets of summaries. Nothing else of a run is read, so a stored one is as good."""
+
+import math
+from dataclasses import dataclass
+from statistics import median, median_low
+
+from traceml.analyzer.diff import details, gates, phases, sentences, timing
+from traceml.analyzer.diff.peer import SOURCE as PEER
+from traceml.analyzer.diff.result import (
+    SCHEMA_VERSION,
+    Comparison,
+    Diff,
+    Interval,
+    Side,
+    Statuses,
+    StepChange,
+    Throughput,
+    Verdict,
+)
+from traceml.analyzer.diff.timing import LEAST_STEPS, Runs, Work
+from traceml.analyzer.diff.window import measure, shared_window
+from traceml.analyzer.render.plain import plural
+from traceml.analyzer.result import Summary
+from traceml.errors import TraceMLError
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """One side: a run, or repeats of it."""
+
+    name: str
+    runs: tuple[Summary, ...]
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Percentages. A floor of None takes the default for the evidence at hand."""
+
+    noise_floor: float | None = None
+    fail_above: float | None = None
+    fail_memory_above: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
+                option = "--" + name.replace("_", "-")
+                raise TraceMLError(
+                    f"{option} is {value}. Give a percentage of 0 or more, such as 5."
+                )
+
+
+def compare_summaries(base: Experiment, head: Experiment, limits: Limits) -> Comparison:
+    notes = [*base.notes, *head.notes]
+    before, after = _usable("base", base, notes), _usable("head", head, notes)
+    typical = _typical(before), _typical(after)
+    work = timing.work_per_step(before, after)
+    by_throughput = work is not None and work.differs
+    work_ratio = work.ratio if work and by_throughput else 1.0
+    obstacle = _too_short("base", before) or _too_short("head", after)
+    obstacle = obstacle or ("" if work else _unlike_steps(*typical))
+
+    old: Runs = ()
+    new: Runs = ()
+    if all(_steps(summary) for summary in (*before, *after)):
+        window = None if by_throughput else shared_window([*before, *after], LEAST_STEPS)
+        measured = measure([*before, *after], window)
+        if all(run.wall_ms > 0 for run in measured):
+            old, new = measured[: len(before)], measured[len(before) :]
+            notes.append(sentences.steps_compared([*before, *after], window))
+        else:
+            obstacle = obstacle or "The steps that the runs share took no time in one of them."
+    floor = timing.default_floor(old, new) if limits.noise_floor is None else limits.noise_floor
+    interval, assumed = (None, "") if obstacle else timing.change_interval(old, new, floor)
+    step = _step_change(before, after, old, new, interval, floor)
+    throughput = _throughput(step, work)
+
+    # Time per unit of work, which is what the verdict and the gate judge.
+    judged = interval and _divided(interval, work_ratio)
+    verdict: Verdict = "INCONCLUSIVE"
+    reason, steps = obstacle, min((run.steps for run in (*old, *new)), default=0)
+    if judged:
+        verdict, reason = timing.judge(judged, steps)
+        notes[:0] = sentences.evidence(old, new, floor), assumed
+    if work and by_throughput:
+        notes.insert(0, sentences.unlike_work(work))
+
+    changes = phases.phase_changes(old, new) if old else {}
+    own = phases.user_phase_changes(old, new)
+    deltas = {} if sentences.unlike_clocks(*typical) else phases.deltas(changes, work_ratio)
+    changed = verdict in ("REGRESSION", "IMPROVEMENT")
+    cause = phases.cause(deltas, old, new) if changed else None
+    broken = sentences.breakage("base", base.runs), sentences.breakage("head", head.runs)
+    why = [
+        reason,
+        sentences.how_much(step, throughput if by_throughput else None),
+        sentences.where(cause, changes, own) if cause else "",
+        "No one phase explains most of it." if changed and deltas and not cause else "",
+        sentences.moved(deltas, step.base_ms or 0.0) if judged else "",
+        *broken,
+    ]
+    notes += sentences.unlike_measures(*typical)
+
+    # traceml-ai keeps means of memory, which cannot be held against peaks.
+    alike = len({summary.run.source == PEER for summary in (*before, *after)}) == 1
+    memory = details.memory_changes(before, after) if alike else {}
+    # A baseline that was stopped by hand is still a baseline.
+    doubt = broken[1] or ("" if all(summary.run.complete for summary in before) else broken[0])
+    checks = []
+    if limits.fail_above is not None:
+        what = f"Time per {work.unit[:-1]}" if work and by_throughput else "Step time"
+        few = reason if steps < timing.LEAST_STEPS_FOR_NO_CHANGE else ""
+        checks.append(gates.time_gate(limits.fail_above, judged, what, obstacle or few or doubt))
+    if limits.fail_memory_above is not None:
+        checks.append(gates.memory_gate(limits.fail_memory_above, memory, doubt))
+
+    diff = Diff(
+        schema=SCHEMA_VERSION,
+        verdict=verdict,
+        why=" ".join(filter(None, why)),
+        basis="throughput" if by_throughput else "step_time",
+        base=_side(base.name, before, old),
+        head=_side(head.name, after, new),
+        step_time=step,
+        throughput=throughput,
+        phases=changes,
+        cause=cause,
+        moved_ms=phases.moved_ms(deltas),
+        user_phases=own,
+        diagnosis=Statuses(details.status(before), details.status(after)),
+        findings=details.finding_changes(before, after),
+        locations=details.location_changes(before, after, step.base_ms) if step.base_ms else (),
+        layers=details.layer_changes(*typical),
+        memory=memory,
+        skew_pct=details.pair(before, after, details.skew_pct),
+        startup_s=details.pair(before, after, details.startup_s),
+        environment=details.setting_changes(before, after),
+        gates=tuple(checks),
+        notes=tuple(dict.fromkeys(filter(None, notes))),
+    )
+    return Comparison(diff, *typical)
+
+
+def _steps(summary: Summary) -> int:
+    time = summary.step_time
+    return time.steps if time.mean_ms else 0
+
+
+def _usable(name: str, side: Experiment, notes: list[str]) -> list[Summary]:
+    """The repeats, less any that stopped so early that it would cut all the others short."""
+    least = max(LEAST_STEPS, median(map(_steps, side.runs)) / 2)
+    kept = [summary for summary in side.runs if _steps(summary) >= least]
+    if kept and len(kept) < len(side.runs):
+        short = ", ".join(summary.run.name for summary in side.runs if _steps(summary) < least)
+        notes.append(f"Left out of the {name}, for having too few steps: {short}.")
+    return kept or list(side.runs)
+
+
+def _typical(side: list[Summary]) -> Summary:
+    ordered = sorted(side, key=lambda summary: summary.step_time.mean_ms or 0.0)
+    return ordered[(len(ordered) - 1) // 2]
+
+
+def _too_short(name: str, side: list[Summary]) -> str:
+    if (steps := min(map(_steps, side))) >= LEAST_STEPS:
+        return ""
+    return (
+        f"The {name} has {plural(steps, 'step')} to compare, and a verdict needs {LEAST_STEPS}. "
+        "Record more steps, or widen --steps."
+    )
+
+
+def _unlike_steps(base: Summary, head: Summary) -> str:
+    if base.run.ranks == head.run.ranks or not (base.run.complete and head.run.complete):
+        return ""
+    return (
+        f"The base has {plural(base.run.ranks, 'rank')} and the head {head.run.ranks:,}, so their "
+        "steps may do different work, and throughput is not known. Record samples or tokens."
+    )
+
+
+def _step_change(
+    before: list[Summary],
+    after: list[Summary],
+    old: Runs,
+    new: Runs,
+    interval: Interval | None,
+    floor: float,
+) -> StepChange:
+    base_ms = timing.mean_ms(old) if old else _typical(before).step_time.mean_ms
+    head_ms = timing.mean_ms(new) if new else _typical(after).step_time.mean_ms
+    return StepChange(
+        base_ms=base_ms,
+        head_ms=head_ms,
+        change_pct=100 * (head_ms / base_ms - 1) if base_ms and head_ms else None,
+        interval_pct=interval,
+        noise_floor_pct=floor,
+        base_tails=phases.tails([summary.step_time for summary in before]),
+        head_tails=phases.tails([summary.step_time for summary in after]),
+    )
+
+
+def _throughput(step: StepChange, work: Work | None) -> Throughput | None:
+    if not (work and step.base_ms and step.head_ms):
+        return None
+    before, after = 1000 * work.base / step.base_ms, 1000 * work.head / step.head_ms
+    interval = None
+    if step.interval_pct:
+        most, least = (100 * (100 * work.ratio / (100 + end) - 1) for end in step.interval_pct)
+        interval = least, most
+    return Throughput(work.unit, before, after, 100 * (after / before - 1), interval)
+
+
+def _divided(interval: Interval, ratio: float) -> Interval:
+    low, high = ((100 + end) / ratio - 100 for end in interval)
+    return interval if ratio == 1 else (low, high)
+
+
+def _side(name: str, summaries: list[Summary], runs: Runs) -> Side:
+    steps = [run.steps for run in runs] or [_steps(summary) for summary in summaries]
+    return Side(name, len(summaries), median_low(steps), _typical(summaries).run.ranks)

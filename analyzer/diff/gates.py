@@ -1,0 +1,65 @@
+"""Limits for CI.
+
+A gate fails when the whole interval is above its limit, and passes when none of it is. Anything
+else is undecided, and so is a pass that rests on too little or on a broken run.
+"""
+
+from collections.abc import Sequence
+
+from traceml.analyzer.diff.result import Gate, Interval, MemoryChange
+from traceml.analyzer.render.plain import size
+
+# A worker's private memory is small and depends on when it is sampled, so percentages mislead.
+_WORKERS_SLACK_BYTES = 64 * 2**20
+
+
+def time_gate(limit: float, interval: Interval | None, what: str, doubt: str) -> Gate:
+    """`doubt` says why the runs cannot support a pass, and is empty if they can."""
+    if interval is None:
+        return Gate("time", limit, "undecided", doubt)
+    low, high = interval
+    span = f"{what} changed by {low:+.1f}% to {high:+.1f}%"
+    if low > limit:
+        return Gate("time", limit, "failed", f"{span}, above the limit of {limit:g}%.")
+    if doubt:
+        return Gate("time", limit, "undecided", doubt)
+    if high > limit:
+        why = (
+            f"{span}, on both sides of the limit of {limit:g}%. "
+            "Record repeats of each side, raise the limit, or lower --noise-floor."
+        )
+        return Gate("time", limit, "undecided", why)
+    return Gate("time", limit, "passed", f"{span}, within the limit of {limit:g}%.")
+
+
+def memory_gate(limit: float, memory: dict[str, MemoryChange], doubt: str) -> Gate:
+    judged = {
+        kind: change
+        for kind, change in memory.items()
+        if kind != "workers" or change.head_bytes - change.base_bytes > _WORKERS_SLACK_BYTES
+    }
+    if not judged:
+        why = "The sides have no measure of memory in common. Record both with traceml run."
+        return Gate("memory", limit, "undecided", why)
+
+    def worst(end: int) -> tuple[float, str]:
+        kind, change = max(judged.items(), key=lambda item: item[1].interval_pct[end])
+        return change.interval_pct[end], (
+            f"Peak {kind} memory went from {size(change.base_bytes)} to "
+            f"{size(change.head_bytes)} ({change.change_pct:+.1f}%)"
+        )
+
+    (low, surest), (high, largest) = worst(0), worst(1)
+    if low > limit:
+        return Gate("memory", limit, "failed", f"{surest}, above the limit of {limit:g}%.")
+    if doubt:
+        return Gate("memory", limit, "undecided", doubt)
+    if high > limit:
+        why = f"{largest}, which is within noise of the limit of {limit:g}%."
+        return Gate("memory", limit, "undecided", why)
+    return Gate("memory", limit, "passed", f"{largest}, within the limit of {limit:g}%.")
+
+
+def exit_code(gates: Sequence[Gate]) -> int:
+    outcomes = {gate.outcome for gate in gates}
+    return 1 if "failed" in outcomes else 3 if "undecided" in outcomes else 0

@@ -1,0 +1,99 @@
+"""Where a change in step time went."""
+
+from collections.abc import Sequence
+from statistics import fmean, median
+
+from traceml.analyzer.diff.peer import SOURCE as PEER
+from traceml.analyzer.diff.result import PhaseChange, Tails
+from traceml.analyzer.diff.timing import Runs, mean_ms
+from traceml.analyzer.result import PhaseTime, StepTime
+from traceml.trace.schema import PHASES
+
+# A phase with less of the change than this is one of several, and not its cause.
+_CAUSE_SHARE = 0.4
+
+
+def phase_changes(base: Runs, head: Runs) -> dict[str, PhaseChange]:
+    """The phases that every run measured. The rest is `other`, so that the deltas add up."""
+    runs = (*base, *head)
+    shared = [name for name in PHASES[:-1] if all(name in run.times for run in runs)]
+    if not shared:
+        return {}
+    with_peer = any(run.summary.run.source == PEER for run in runs)
+
+    def means(side: Runs) -> dict[str, float]:
+        times = {name: mean_ms(side, name) for name in shared}
+        if with_peer and "backward" in times:
+            # traceml-ai counts the wait for other ranks as backward.
+            times["backward"] += mean_ms(side, "sync")
+        return times | {"other": mean_ms(side) - sum(times.values())}
+
+    before, after = means(base), means(head)
+    return {
+        name: PhaseChange(
+            before[name],
+            after[name],
+            after[name] - before[name],
+            _phase_tails(base, name),
+            _phase_tails(head, name),
+        )
+        for name in before
+    }
+
+
+def user_phase_changes(base: Runs, head: Runs) -> dict[str, PhaseChange]:
+    sides = [[run.summary.step_time.user_phases_ms for run in side] for side in (base, head)]
+    changes = {}
+    for name in sorted({name for side in sides for phases in side for name in phases}):
+        before, after = (fmean(phases.get(name, 0.0) for phases in side) for side in sides)
+        changes[name] = PhaseChange(before, after, after - before)
+    return changes
+
+
+def tails(times: Sequence[StepTime | PhaseTime]) -> Tails | None:
+    known = [
+        (time.p50_ms, time.p99_ms, time.max_ms)
+        for time in times
+        if time.p50_ms is not None and time.p99_ms is not None and time.max_ms is not None
+    ]
+    return Tails(*map(median, zip(*known, strict=True))) if known else None
+
+
+def deltas(phases: dict[str, PhaseChange], work_ratio: float) -> dict[str, float]:
+    """Each phase's change for as much work as one step of the base does."""
+    return {name: phase.head_ms / work_ratio - phase.base_ms for name, phase in phases.items()}
+
+
+def moved_ms(changes: dict[str, float]) -> float:
+    return (sum(map(abs, changes.values())) - abs(sum(changes.values()))) / 2
+
+
+def cause(changes: dict[str, float], base: Runs, head: Runs) -> str | None:
+    total = sum(changes.values())
+    if not total:
+        return None
+    shares = {name: delta / total for name, delta in changes.items()}
+    largest = max(shares, key=shares.__getitem__)
+    if "sync" in shares:
+        slower, faster = (head, base) if total > 0 else (base, head)
+        own = [name for name in shares if name != "sync"]
+        # Ranks that wait for a straggler show its delay as sync. A cause outranks its symptom.
+        if own and _straggler_ms(slower) - _straggler_ms(faster) > _CAUSE_SHARE * abs(total):
+            return max(own, key=shares.__getitem__)
+    return largest if shares[largest] >= _CAUSE_SHARE else None
+
+
+def _straggler_ms(runs: Runs) -> float:
+    """Per step, what uneven ranks cost."""
+    costs = []
+    for run in runs:
+        summary, own_ms = run.summary, run.wall_ms - run.times.get("sync", 0.0)
+        lost_s = sum(f.lost_s or 0.0 for f in summary.findings if f.status.endswith("STRAGGLER"))
+        worst_ms = summary.ranks.worst_own_ms if summary.run.ranks > 1 else None
+        costs.append(max(1000 * lost_s / summary.step_time.steps, (worst_ms or own_ms) - own_ms))
+    return fmean(costs)
+
+
+def _phase_tails(runs: Runs, name: str) -> Tails | None:
+    times = [run.summary.step_time.phases.get(name) for run in runs if run.slices]
+    return tails([time for time in times if time])

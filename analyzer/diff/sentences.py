@@ -1,0 +1,163 @@
+"""The diff's reasons and caveats, in words."""
+
+from collections.abc import Sequence
+
+from traceml.analyzer.diff.peer import SOURCE as PEER
+from traceml.analyzer.diff.result import PhaseChange, StepChange, Throughput
+from traceml.analyzer.diff.timing import Runs, Work
+from traceml.analyzer.diff.window import Window, extent
+from traceml.analyzer.render.plain import duration, plural
+from traceml.analyzer.render.wording import rate
+from traceml.analyzer.result import Summary
+
+# A change is in the tail when the median moved by less than this much of what the mean did.
+_TAIL_ONLY = 0.25
+# Less than this share of the step moves between phases by chance.
+_MOVED_SHARE = 0.05
+# Warm-ups differ by a few steps. Leaving out more of a run than this is worth a note.
+_CLIPPED_SHARE = 0.1
+
+
+def how_much(step: StepChange, throughput: Throughput | None) -> str:
+    """`throughput` is given when it is what the verdict judges."""
+    if step.base_ms is None or step.head_ms is None:
+        return ""
+    times = f"from {duration(step.base_ms)} to {duration(step.head_ms)}"
+    if throughput is None:
+        return f"A step went {times} ({_change(step)})."
+    return (
+        f"Throughput went from {rate(throughput.base_per_s)} to {rate(throughput.head_per_s)} "
+        f"{throughput.unit}/s ({_change(throughput)}), and a step {times}."
+    )
+
+
+def _change(change: StepChange | Throughput) -> str:
+    if change.interval_pct is None:
+        return f"{change.change_pct:+.1f}%"
+    low, high = change.interval_pct
+    digits = 2 if high - low < 1 else 1
+    return (
+        f"{change.change_pct:+.{digits}f}%; 95% interval {low:+.{digits}f}% to {high:+.{digits}f}%"
+    )
+
+
+def where(cause: str, phases: dict[str, PhaseChange], own: dict[str, PhaseChange]) -> str:
+    phase = phases[cause]
+    text = f"The cause is {cause}, from {duration(phase.base_ms)} to {duration(phase.head_ms)}"
+    sync = phases.get("sync")
+    if cause != "sync" and sync and phase.delta_ms and sync.delta_ms / phase.delta_ms > 0.5:
+        text += " on average; the other ranks wait for it in sync"
+    if cause == "other" and phase.delta_ms:
+        parts = [name for name, part in own.items() if part.delta_ms / phase.delta_ms > 0.5]
+        text += f", mostly in {parts[0]}" if parts else ""
+    before, after = phase.base_tails, phase.head_tails
+    if before and after and abs(after.p50_ms - before.p50_ms) < _TAIL_ONLY * abs(phase.delta_ms):
+        name, old, new = "p99", before.p99_ms, after.p99_ms
+        if abs(new - old) < abs(phase.delta_ms):
+            name, old, new = "the slowest", before.max_ms, after.max_ms
+        if abs(new - old) > 2 * abs(phase.delta_ms):
+            text += (
+                f". Its median hardly moved ({duration(before.p50_ms)} to "
+                f"{duration(after.p50_ms)}), but {name} went from "
+                f"{duration(old)} to {duration(new)}"
+            )
+    return f"{text}."
+
+
+def moved(changes: dict[str, float], step_ms: float) -> str:
+    if not changes:
+        return ""
+    loser, gainer = min(changes, key=changes.__getitem__), max(changes, key=changes.__getitem__)
+    amount = min(-changes[loser], changes[gainer])
+    if amount < _MOVED_SHARE * step_ms:
+        return ""
+    return f"{duration(amount)} a step only moved from {loser} to {gainer}."
+
+
+def evidence(base: Runs, head: Runs, floor_pct: float) -> str:
+    floor = f"a noise floor of {floor_pct:g}%"
+    if len(base) > 1 and len(head) > 1:
+        return (
+            f"The interval comes from the spread of {len(base)} and {len(head)} runs, and {floor}."
+        )
+    rests = "one run each" if len(base) == len(head) else "one run on one side"
+    return f"This rests on {rests}, with {floor}. Folders of repeats can show smaller changes."
+
+
+def unlike_work(work: Work) -> str:
+    assumed = " (the loader's batch size times the ranks)" if work.assumed else ""
+    return (
+        f"Judged by throughput, because a step went from {rate(work.base)} to {rate(work.head)} "
+        f"{work.unit}{assumed}."
+    )
+
+
+def steps_compared(summaries: Sequence[Summary], window: Window | None) -> str:
+    extents = [extent(summary) for summary in summaries]
+    if window is None:
+        return (
+            ""
+            if len(set(extents)) == 1 or not all(s.step_time.blocks for s in summaries)
+            else "Each run is taken whole, so a schedule that step time follows does not cancel."
+        )
+    longest = max(end - start for start, end in extents)
+    if window[1] - window[0] >= (1 - _CLIPPED_SHARE) * longest:
+        return ""
+    return (
+        f"The runs differ in length, so the means cover steps {window[0]:,} to {window[1] - 1:,}, "
+        f"which all have; the longest has {plural(longest, 'steady step')}. "
+        "Tails, findings and memory cover whole runs."
+    )
+
+
+def breakage(name: str, side: Sequence[Summary]) -> str:
+    """What is wrong with a side whose runs did not all finish and leave all their data."""
+    for summary in side:
+        run = f"The {name} run" + (f" {summary.run.name}" if len(side) > 1 else "")
+        if summary.run.state in ("failed", "killed"):
+            ended = "failed" if summary.run.state == "failed" else "was killed"
+            return f"{run} {ended} after {plural(summary.run.steps, 'step')}."
+        if not summary.run.complete:
+            return f"{run} has missing or damaged data; traceml analyze says which."
+    return ""
+
+
+def unlike_measures(base: Summary, head: Summary) -> list[str]:
+    """Ways in which the two sides were not measured alike."""
+    notes = []
+    sources = {base.run.source, head.run.source}
+    if PEER in sources:
+        notes.append(
+            "traceml-ai's step time leaves out work between steps, apart from the fetch, and its "
+            "summary has only means: no tails, and no peaks of memory."
+            + (" The interval is widened for that work." if len(sources) > 1 else "")
+        )
+    if "profiler" in sources and len(sources) > 1:
+        notes.append("One side is a profiler trace, and profiling slows a job down.")
+    if unlike_clocks(base, head):
+        notes.append(
+            f"The base is timed by the {base.run.clock} clock and the head by the {head.run.clock} "
+            "clock. Step times compare, but phases do not, so none is blamed."
+        )
+    for name, side, other in (("base", base, head), ("head", head, base)):
+        lacking = [
+            phase
+            for phase, time in other.step_time.phases.items()
+            if phase not in side.step_time.phases and time.share >= 0.01 and phase != "other"
+        ]
+        if lacking and side.run.source != PEER:
+            known = side.step_time.phases.keys() - {"other"}
+            notes.append(
+                f"The {name} did not measure {', '.join(lacking)}, which counts as other."
+                if known
+                else f"The {name} has no phases, so the change cannot be placed."
+            )
+        if other.environment and not side.environment:
+            notes.append(f"The {name} has no record of its settings, so they are not compared.")
+        if side.run.state == "running":
+            notes.append(f"The {name} was still running when it was read.")
+    return notes
+
+
+def unlike_clocks(base: Summary, head: Summary) -> bool:
+    return {base.run.clock, head.run.clock} == {"host", "device"}

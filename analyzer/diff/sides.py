@@ -1,0 +1,123 @@
+"""Finds the runs that one argument of a diff names."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from traceml.analyzer.analysis import analyze
+from traceml.analyzer.database import StepRange
+from traceml.analyzer.diff import stored
+from traceml.analyzer.diff.comparison import Experiment
+from traceml.analyzer.folder import children, fetched, is_run, open_folder
+from traceml.analyzer.importers.files import Kind, is_importable, kind_of
+from traceml.analyzer.render.terminal import progress
+from traceml.analyzer.result import Summary
+from traceml.errors import TraceMLError
+from traceml.trace.layout import LAUNCHES_DIR, SUMMARY_JSON
+
+_MOST_NAMED = 5
+
+
+def load_side(source: str | os.PathLike[str], steps: str | None) -> Experiment:
+    path = os.fspath(source)
+    notes: list[str] = []
+    if is_run(path) or not (inside := children(path)):
+        return Experiment(path, (_load(path, steps, notes),), tuple(notes))
+    repeats = _repeats(path, inside)
+    if not repeats:
+        return Experiment(path, (_load(path, steps, notes),), tuple(notes))
+    runs = []
+    with progress(f"Reading {len(repeats)} runs") as advance:
+        for repeat in repeats:
+            runs.append(_load(repeat, steps, notes))
+            advance(len(runs) / len(repeats))
+    if _are_ranks(runs):
+        return Experiment(path, (_analyzed(path, steps),))
+    if len(repeats) > 1 and (rest := [_last(child) for child in inside if child not in repeats]):
+        named = ", ".join(rest[:_MOST_NAMED]) + (" and more" if rest[_MOST_NAMED:] else "")
+        notes.append(f"Not taken as repeats in {path}: {named}.")
+    return Experiment(path, tuple(runs), tuple(notes))
+
+
+def _load(path: str, steps: str | None, notes: list[str]) -> Summary:
+    if is_run(path):
+        return _analyzed(path, steps)
+    if inside := children(path):
+        kept = [child for child in inside if _last(child) == SUMMARY_JSON]
+        return _load(kept[0], steps, notes) if kept else _analyzed(path, steps)
+    with fetched(path) as local:
+        if not (local.is_file() and _is_summary(local)):
+            return _analyzed(local, steps, path)
+        summary = stored.read_summary(local, path)
+    if steps is None or steps == summary.run.step_range:
+        return summary
+    notes.append(
+        "--steps narrows a stored summary's means to the nearest blocks of steps; its tails, "
+        "findings and memory still cover the whole run."
+    )
+    return stored.within(summary, StepRange.parse(steps), path)
+
+
+def _analyzed(path: str | Path, steps: str | None, name: str | None = None) -> Summary:
+    analysis = analyze(path, steps=steps)
+    run = analysis.summary.run
+    if analysis.aggregates.ranks.is_empty() and run.state == "completed" and run.source != "watch":
+        raise TraceMLError(
+            f"{name or path} has no step in the range {steps}. Widen it, or drop --steps."
+            if steps
+            else f"{name or path} is an empty run: it has no readable step. Record it again."
+        )
+    return analysis.summary
+
+
+def _is_summary(file: Path) -> bool:
+    """Any JSON document that is not a trace, so that a foreign one is refused as a summary."""
+    if is_importable(file):
+        return False
+    return stored.has_schema(file) or (file.suffix == ".json" and kind_of(file) is Kind.TRACE)
+
+
+def _repeats(path: str, inside: Sequence[str]) -> list[str]:
+    """What in a folder are runs of their own. Nothing, if the folder is one job's traces."""
+    if runs := [child for child in inside if is_run(child)]:
+        # An empty run among them is a failed repeat, which must not be passed over in silence.
+        return [child for child in inside if child in runs or _holds(child, LAUNCHES_DIR)]
+    entries = open_folder(path).entries()
+    folders = [child for child in inside if entries[_last(child)].is_dir]
+    repeats = [folder for folder in folders if _holds(folder, SUMMARY_JSON)]
+    if len(folders) < len(inside):
+        with fetched(path) as local:
+            if is_importable(local):
+                return []
+            files = {child: local / _last(child) for child in inside if child not in folders}
+            repeats += [child for child, file in files.items() if _is_stored(file)]
+            repeats = repeats or [child for child, file in files.items() if is_importable(file)]
+    return repeats or [folder for folder in folders if _is_job(folder)]
+
+
+def _is_stored(file: Path) -> bool:
+    """Whether a file among repeats is a summary, and not a manifest or an earlier diff."""
+    if file.suffix != ".json" or is_importable(file) or not stored.has_schema(file):
+        return False
+    return not stored.is_diff(file) and b'"step_time"' in file.read_bytes()
+
+
+def _is_job(folder: str) -> bool:
+    with fetched(folder) as local:
+        return is_importable(local)
+
+
+def _holds(folder: str, name: str) -> bool:
+    return any(_last(child) == name for child in children(folder))
+
+
+def _are_ranks(runs: Sequence[Summary]) -> bool:
+    """Whether tables that looked like repeats each hold a different rank of one job."""
+    ranks = {
+        run.ranks.worst_rank for run in runs if run.run.source == "table" and run.run.ranks == 1
+    }
+    return len(ranks) == len(runs) > 1
+
+
+def _last(path: str) -> str:
+    return path.rpartition("/")[2]

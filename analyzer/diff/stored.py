@@ -1,0 +1,92 @@
+"""Reads a `final_summary.json`, ours or traceml-ai's."""
+
+import dataclasses
+import io
+import json
+import math
+import re
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+
+from traceml.analyzer.database import StepRange
+from traceml.analyzer.diff.peer import from_peer, is_peer_summary
+from traceml.analyzer.importers.files import encoding_of, head_bytes, unpacked
+from traceml.analyzer.result import SCHEMA_VERSION, Summary
+from traceml.errors import TraceMLError
+
+# A thousand times the size of a real summary.
+_MOST_BYTES = 64 * 2**20
+_SCHEMA_KEY = re.compile(r'\s*\{.*"schema(_version)?"\s*:', re.DOTALL)
+_REMAKE = "Write one with: traceml analyze RUN -o final_summary.json"
+
+
+def has_schema(path: Path) -> bool:
+    """Whether a file starts like a summary or another of our JSON results."""
+    head = head_bytes(path)
+    return bool(_SCHEMA_KEY.match(head.decode(encoding_of(head), errors="replace")))
+
+
+def read_summary(path: Path, name: str) -> Summary:
+    """`name` is the file as the user knows it."""
+    with unpacked(path) as stream:
+        content = io.BufferedReader(stream).read(_MOST_BYTES)
+    try:
+        document = json.loads(content, parse_constant=_not_a_number)
+    except (ValueError, RecursionError) as error:
+        raise TraceMLError(f"{name} is not valid JSON ({error}). {_REMAKE}") from error
+    if isinstance(document, dict) and is_peer_summary(document):
+        return from_peer(document, name)
+    if not (isinstance(document, dict) and isinstance(version := document.get("schema"), int)):
+        raise TraceMLError(f"{name} is JSON, but not a summary or a profiler trace. {_REMAKE}")
+    if version > SCHEMA_VERSION:
+        raise TraceMLError(
+            f"{name} has summary schema {version}, and this TraceML reads up to {SCHEMA_VERSION}. "
+            "Upgrade TraceML."
+        )
+    if isinstance(document.get("verdict"), str):
+        raise TraceMLError(f"{name} is a diff, not the summary of a run. {_REMAKE}")
+    try:
+        summary = msgspec.convert(document, Summary)
+    except msgspec.ValidationError as error:
+        raise TraceMLError(f"{name} is not a whole summary ({error}). {_REMAKE}") from error
+    time = summary.step_time
+    figures = [time.mean_ms or 0.0, *(block.wall_ms for block in time.blocks)]
+    if not all(0 <= ms < math.inf for ms in figures) or any(b.steps < 1 for b in time.blocks):
+        raise TraceMLError(f"{name} holds impossible step times or counts. {_REMAKE}")
+    return summary
+
+
+def is_diff(path: Path) -> bool:
+    """Whether a file is the output of an earlier diff, as may lie among the repeats."""
+    return re.search(rb'"verdict"\s*:\s*"', head_bytes(path)) is not None
+
+
+def within(summary: Summary, wanted: StepRange, name: str) -> Summary:
+    """The summary with only the blocks that lie mostly in a range of steps."""
+    time = summary.step_time
+    if not time.blocks and time.steps:
+        raise TraceMLError(f"{name} has only means, so --steps cannot apply. Leave it out.")
+    blocks = tuple(
+        block
+        for block in time.blocks
+        if (wanted.start or 0) <= block.first_step + block.steps // 2 < (wanted.stop or math.inf)
+    )
+    steps = sum(block.steps for block in blocks)
+    mean_ms = sum(block.steps * block.wall_ms for block in blocks) / steps if steps else None
+    # Work per step stays what it was in the whole run.
+    pace = time.mean_ms / mean_ms if time.mean_ms and mean_ms else 1.0
+    narrowed = dataclasses.replace(
+        time,
+        steps=steps,
+        mean_ms=mean_ms,
+        blocks=blocks,
+        samples_per_s=time.samples_per_s and time.samples_per_s * pace,
+        tokens_per_s=time.tokens_per_s and time.tokens_per_s * pace,
+    )
+    return dataclasses.replace(summary, step_time=narrowed)
+
+
+def _not_a_number(text: str) -> NoReturn:
+    raise ValueError(f"{text} is not a number")

@@ -1,0 +1,55 @@
+import sys
+from typing import Annotated
+
+import typer
+
+from traceml.cli.output import Outputs, ReportFormat, Steps, check_outputs, emit_report
+
+_SIDE = "A run, a trace or step table, a final_summary.json, or a folder of repeats."
+
+
+def diff(
+    base: Annotated[str, typer.Argument(metavar="BASE", help=f"Before the change. {_SIDE}")],
+    head: Annotated[str, typer.Argument(metavar="HEAD", help="After the change, likewise.")],
+    format: Annotated[ReportFormat | None, typer.Option(help="Text by default.")] = None,
+    outputs: Outputs = None,
+    steps: Steps = None,
+    fail_above: Annotated[
+        float | None,
+        typer.Option(
+            metavar="PERCENT",
+            help="Exit 1 if HEAD is slower by more than this, or 3 if noise leaves that open.",
+        ),
+    ] = None,
+    fail_memory_above: Annotated[
+        float | None, typer.Option(metavar="PERCENT", help="The same limit for peak memory.")
+    ] = None,
+    noise_floor: Annotated[
+        float | None,
+        typer.Option(
+            metavar="PERCENT",
+            help="Call no smaller difference a change. By default 2, or 0.2 with repeats.",
+        ),
+    ] = None,
+) -> None:
+    """Say whether training got slower, where the time went, and what changed.
+
+    \b
+    Example:
+      traceml diff sample_traces/input_bound sample_traces/input_fixed --fail-above 5
+    """
+    from traceml.analyzer.diff import compare
+    from traceml.analyzer.diff.comparison import Limits
+    from traceml.analyzer.diff.gates import exit_code
+    from traceml.analyzer.render.diff_text import render
+    from traceml.analyzer.render.plain import printable
+
+    check_outputs(format, outputs)
+    limits = Limits(noise_floor, fail_above, fail_memory_above)
+    comparison = compare(base, head, steps=steps, limits=limits)
+    emit_report(lambda name, colour: render(comparison, name, colour), format, outputs)
+    for gate in comparison.diff.gates:
+        if gate.outcome != "passed":
+            outcome = "failed" if gate.outcome == "failed" else "could not decide"
+            print(printable(f"The {gate.measure} gate {outcome}. {gate.why}"), file=sys.stderr)
+    raise typer.Exit(exit_code(comparison.diff.gates))
