@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,20 +11,18 @@ import polars as pl
 
 from traceml.analyzer import gaps, summarize
 from traceml.analyzer.aggregates import Aggregates
-from traceml.analyzer.collect import collect, rows_of
+from traceml.analyzer.collect import collect
 from traceml.analyzer.database import Database, OpenRun, StepRange
 from traceml.analyzer.diagnoses import diagnose
 from traceml.analyzer.diagnoses.thresholds import Thresholds
 from traceml.analyzer.layers import summarize_layers
-from traceml.analyzer.reduce import BUCKET_WIDTH, CELL_ROWS, Mapper
+from traceml.analyzer.reduce import CELL_ROWS, MEMORY_LIMIT, PERCENTILE_ERROR, Mapper
 from traceml.analyzer.render.plain import plural
 from traceml.analyzer.render.terminal import progress
 from traceml.analyzer.result import SCHEMA_VERSION, RunInfo, Summary
 from traceml.analyzer.states import run_state
 from traceml.errors import TraceMLError
 
-# DuckDB spills to disk beyond this. With Polars' frames, the process stays under 2 GB.
-_MEMORY_LIMIT = "1GB"
 # Far finer than any measurement, and coarser than the noise of summing floats in another order.
 _SIGNIFICANT_DIGITS = 9
 
@@ -64,15 +62,10 @@ def analyze_database(
     def work() -> tuple[StepRange, Aggregates]:
         connection, run = database.connection, database.runs[0]
         steps = database.steps if last is None else _newest(connection, run, last)
-        rows = rows_of(run, steps)
-        mapper: Mapper = lambda reduction, _: [reduction(connection, rows)]  # noqa: E731
-        if ray is not None:
-            from traceml.analyzer.cluster import ray_mapper
-
-            mapper = ray_mapper(ray, connection, run, rows, mapper)
-        connection.execute(f"set memory_limit = '{_MEMORY_LIMIT}'")
+        connection.execute(f"set memory_limit = '{MEMORY_LIMIT}'")
         try:
-            return steps, collect(connection, run, steps, mapper, advance)
+            with _mapper(ray, connection, run, steps) as mapper:
+                return steps, collect(connection, run, steps, mapper, advance)
         finally:
             connection.execute("reset memory_limit")
 
@@ -83,6 +76,16 @@ def analyze_database(
             raise TraceMLError(f"Cannot analyze this run: {error}") from error
         summary = _summary(database.runs[0], steps, aggregates, thresholds)
     return Analysis(_rounded(summary), aggregates)
+
+
+def _mapper(
+    ray: str | None, connection: duckdb.DuckDBPyConnection, run: OpenRun, steps: StepRange
+) -> AbstractContextManager[Mapper]:
+    if ray is None:
+        return nullcontext(lambda reduction, _: [reduction(connection, run.reducible(steps))])
+    from traceml.analyzer.cluster import ray_mapper
+
+    return ray_mapper(ray, connection, run, steps)
 
 
 def _newest(connection: duckdb.DuckDBPyConnection, run: OpenRun, count: int) -> StepRange:
@@ -98,7 +101,7 @@ def _summary(
     step_time = summarize.step_time(aggregates, diagnosis.step_time)
     ranks = summarize.ranks(aggregates, step_time.p50_ms)
     losses = gaps.losses(run.store, aggregates, whole and not run.store.trimmed)
-    rows, device_rows = aggregates.ranks.select(pl.sum("rows", "device_rows")).row(0)
+    rows, device_rows = aggregates.ranks.select(pl.sum("steps", "device_rows")).row(0)
     clock = "device" if device_rows == rows else "mixed" if device_rows else "host"
     sources = [state.info.source for state in run.states if state.info.source != "unknown"]
     return Summary(
@@ -136,7 +139,7 @@ def _method_notes(aggregates: Aggregates) -> list[str]:
     if errors := int(aggregates.ranks["errors"].sum()):
         notes.append(f"The figures leave out {plural(errors, 'step')} that raised an exception.")
     if aggregates.ranks["steps"].sum() > CELL_ROWS:
-        notes.append(f"In a run this large, percentiles are within {BUCKET_WIDTH / 2:.2%}.")
+        notes.append(f"In a run this large, percentiles are within {PERCENTILE_ERROR:.1%}.")
     if aggregates.width > 1:
         notes.append(f"Trends are taken from means of {aggregates.width:,} steps.")
     return notes

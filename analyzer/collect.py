@@ -9,20 +9,12 @@ import polars as pl
 from traceml.analyzer import reduce
 from traceml.analyzer.aggregates import Aggregates, RankState
 from traceml.analyzer.database import OpenRun, StepRange
-from traceml.analyzer.reduce import Frames, Mapper, Plan, Rows, concat, frame, sum_or_null
+from traceml.analyzer.reduce import Frames, Mapper, Plan, concat, frame, sum_or_null
 from traceml.analyzer.states import last_launch, missing_ranks
-from traceml.trace.schema import PHASES, TABLES, TIMINGS
+from traceml.trace.schema import TABLES, TIMINGS
 
 _SYSTEM_ROWS = 100_000
 _EVENT_ROWS = 5_000
-
-
-def rows_of(run: OpenRun, steps: StepRange) -> Rows:
-    def within(query: str) -> str:
-        return f"from ({query}) where {steps.condition}"
-
-    phases, stacks = (within(run.rows(t)) if run.has(t) else None for t in ("phases", "stacks"))
-    return Rows(within(run.steps()), phases, stacks, run.warming)
 
 
 def collect(
@@ -40,18 +32,19 @@ def collect(
     ranks = _ranks(sums, run.states)
     steady_rows = int(ranks["steps"].sum())
     series = concat(parts, "series").sort("attempt", "step")
+    cells = concat(parts, "cells").sort("attempt", "step", "rank")
     launch = last_launch(run.store)
     return Aggregates(
         series=series,
         width=plan.width,
         detail=concat(parts, "detail").sort("attempt", "step") if plan.detail_from else series,
-        cells=concat(parts, "cells").sort("attempt", "step", "rank"),
+        cells=cells,
         ranks=ranks,
-        histograms=_histograms(parts, plan, steady_rows),
-        warmup=concat(parts, "warmup").sort("attempt", "step"),
+        histograms=_histograms(parts, plan, cells, steady_rows),
+        warmup=_warmup(parts),
         user_phases=_user_phases(parts, steady_rows),
         stacks=_stacks(parts),
-        system=_system(connection, run, steps, max(plan.ends, default=-1)),
+        system=_system(connection, run, steps, plan.last_step),
         layers=_layers(connection, run, steps),
         events=frame(
             connection,
@@ -74,7 +67,7 @@ def _ranks(sums: pl.DataFrame, states: Sequence[RankState]) -> pl.DataFrame:
     }
     everything = sums.lazy().group_by(keys)
     overall = everything.agg(
-        pl.sum("rows", "device_rows"),
+        pl.sum("rows"),
         errors=pl.col("rows").filter(~pl.col("ok")).sum(),
         first_step=pl.min("min_step"),
         last_step=pl.max("max_step"),
@@ -89,7 +82,7 @@ def _ranks(sums: pl.DataFrame, states: Sequence[RankState]) -> pl.DataFrame:
         sums.lazy()
         .filter("ok", ~pl.col("warmup"))
         .select(
-            *(*keys, "batches", "samples", "tokens"),
+            *(*keys, "device_rows", "batches", "samples", "tokens"),
             steps="rows",
             own_ms=(pl.col("wall_us") - pl.col("sync_us").fill_null(0)) / pl.col("rows") / 1e3,
             **{f"{t}_ms": pl.col(f"{t}_us") / pl.col("rows") / 1e3 for t in TIMINGS},
@@ -101,18 +94,28 @@ def _ranks(sums: pl.DataFrame, states: Sequence[RankState]) -> pl.DataFrame:
         orient="row",
     )
     joined = overall.join(steady, on=keys, how="left").join(places, on=keys, how="left")
-    return joined.with_columns(pl.col("steps").fill_null(0)).sort(keys).collect()
+    return joined.with_columns(pl.col("steps", "device_rows").fill_null(0)).sort(keys).collect()
 
 
-def _histograms(parts: Sequence[Frames], plan: Plan, steady_rows: int) -> pl.DataFrame:
-    counted = concat(parts, "histograms")
-    zeros = [
-        (name, 0.0, steady_rows) for name in PHASES if plan.constant.get(f"{name}_us") == "0::bigint"
-    ]
+def _histograms(
+    parts: Sequence[Frames], plan: Plan, cells: pl.DataFrame, steady_rows: int
+) -> pl.DataFrame:
+    varying = [name for name in ("wall", *plan.measured) if name not in plan.absent]
+    if "histograms" in parts[0]:
+        counted = concat(parts, "histograms")
+    else:
+        values = cells.select(pl.col(f"{name}_ms").alias(name) for name in varying)
+        counted = values.unpivot(variable_name="timing", value_name="ms").drop_nulls()
+        counted = counted.with_columns(rows=pl.lit(1, pl.Int64))
+    zeros = [(name, 0.0, steady_rows) for name in plan.absent]
     both = pl.concat([counted, pl.DataFrame(zeros, schema=counted.schema, orient="row")])
-    if len(parts) > 1:
-        both = both.group_by("timing", "ms").agg(pl.sum("rows"))
-    return both.sort("timing", "ms")
+    return both.group_by("timing", "ms").agg(pl.sum("rows")).sort("timing", "ms")
+
+
+def _warmup(parts: Sequence[Frames]) -> pl.DataFrame:
+    if "warmup" in parts[0]:
+        return concat(parts, "warmup").sort("attempt", "step")
+    return parts[0]["series"].select("attempt", "step", *(f"{t}_ms" for t in TIMINGS)).clear()
 
 
 def _user_phases(parts: Sequence[Frames], steady_rows: int) -> pl.DataFrame:
@@ -163,8 +166,7 @@ def _layers(connection: duckdb.DuckDBPyConnection, run: OpenRun, steps: StepRang
         return f"coalesce(arg_max({name}, (attempt, step, -rank)), 0) as {name}"
 
     def timed(name: str) -> str:
-        steady = f"avg({name}_us) filter (not {run.warming})"
-        return f"coalesce({steady}, avg({name}_us)) / 1e3 as {name}_ms"
+        return f"avg({name}_us) / 1e3 as {name}_ms"
 
     return frame(
         connection,

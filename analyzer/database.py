@@ -67,6 +67,20 @@ class StepRange:
         tests += [f"step < {self.stop}"] if self.stop is not None else []
         return " and ".join(tests) or "true"
 
+    def of(self, query: str) -> str:
+        return f"from ({query}) where {self.condition}"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Queries for the tables that grow with the steps. One that has no rows is None."""
+
+    steps: str
+    phases: str | None
+    stacks: str | None
+    warming: str  # the condition for warm-up, for tables with no such column
+    constant: dict[str, str]  # column of steps -> SQL for the one value that it has
+
 
 def literal(text: str) -> str:
     return "'" + text.replace("\0", "").replace("'", "''") + "'"
@@ -78,13 +92,17 @@ def connect(filesystems: Iterable[Any] = ()) -> duckdb.DuckDBPyConnection:
             "autoinstall_known_extensions": False,
             "autoload_known_extensions": False,
             "python_enable_replacements": False,
+            "perfect_ht_threshold": 17,  # lets 16-bit keys index an array in place of a hash table
             # By default DuckDB spills into the current directory, which may be the run.
             "temp_directory": os.path.join(tempfile.gettempdir(), f"traceml-{uuid.uuid4().hex}"),
         }
     )
-    connection.execute("set enable_progress_bar = false; create schema stored")
-    for filesystem in {type(fs): fs for fs in filesystems if fs is not None}.values():
+    # Each connection is short-lived, and segments never change.
+    connection.execute("set enable_progress_bar = false; set parquet_metadata_cache = true")
+    remote = {type(fs): fs for fs in filesystems if fs is not None}
+    for filesystem in remote.values():
         connection.register_filesystem(filesystem)
+    connection.execute(f"set enable_external_file_cache = {bool(remote)}")
     return connection
 
 
@@ -98,14 +116,18 @@ def _select_rows(columns: Mapping[str, str], rows: Sequence[Mapping[str, object]
     return f"select unnest({parsed}, max_depth := 2)"
 
 
+def _files(store: Store, segments: Sequence[Segment]) -> str:
+    # DuckDB takes every path for a glob.
+    paths = (re.sub(r"([*?\[])", r"[\1]", store.folder.address(s.name)) for s in segments)
+    return f"[{', '.join(map(literal, paths))}]"
+
+
 def _select_segments(store: Store, table: str, segments: Sequence[Segment]) -> str:
     if not segments:
         return _select_rows(TABLES[table], [])
-    # DuckDB takes every path for a glob.
-    paths = (re.sub(r"([*?\[])", r"[\1]", store.folder.address(s.name)) for s in segments)
     columns = ", ".join(f"{name}::{_SQL_TYPES[k]} as {name}" for name, k in TABLES[table].items())
-    files = ", ".join(map(literal, paths))
-    return f"select {columns} from read_parquet([{files}], hive_partitioning = false)"
+    files = _files(store, segments)
+    return f"select {columns} from read_parquet({files}, hive_partitioning = false)"
 
 
 class OpenRun:
@@ -115,7 +137,8 @@ class OpenRun:
         self.store = store
         self.states = rank_states(store)
         self._connection = connection
-        self._unsealed: dict[str, str] = {}
+        self.unsealed: dict[str, Any] = {}  # rows of journals: DuckDB's name -> Arrow table
+        self._unsealed: dict[str, str] = {}  # table -> that name
         self._load_journals()
         self.first_steady = self._find_warmup()
 
@@ -128,8 +151,9 @@ class OpenRun:
         for table in TABLES:
             found = [decoded[id(reader)].get(table) for reader in self.store.unsealed(table)]
             if parts := [part for part in found if part is not None]:
-                self._unsealed[table] = name = f"stored.unsealed_{uuid.uuid4().hex}"
-                self._connection.from_arrow(pa.concat_tables(parts).combine_chunks()).create(name)
+                self._unsealed[table] = name = f"unsealed_{uuid.uuid4().hex}"
+                self.unsealed[name] = pa.concat_tables(parts).combine_chunks()
+                self._connection.from_arrow(self.unsealed[name]).create(name)
 
     def has(self, table: str) -> bool:
         return bool(self.store.segments[table]) or table in self._unsealed
@@ -177,12 +201,50 @@ class OpenRun:
     def warming(self) -> str:
         """The condition for a row that falls in the detected warm-up."""
         tests = [f"(attempt = {a} and step < {step})" for a, step in self.first_steady.items()]
-        return f"({' or '.join(tests) or 'false'})"
+        if len(tests) > 1:  # the first test settles nearly every row
+            return f"(step < {max(self.first_steady.values())} and ({' or '.join(tests)}))"
+        return tests[0] if tests else "false"
 
-    def steps(self) -> str:
+    def steps(self, constant: Mapping[str, str] | None = None) -> str:
         """A query for the finished steps, with `warmup` filled in."""
-        warmup = f"coalesce(warmup, {self.warming}) as warmup"
-        return f"select * replace ({warmup}) from ({self.rows('steps')})"
+        rows = self.rows("steps")
+        if constant:
+            values = ", ".join(f"{value} as {name}" for name, value in constant.items())
+            rows = f"select * replace ({values}) from ({rows})"
+        return f"select * replace (coalesce(warmup, {self.warming}) as warmup) from ({rows})"
+
+    def reducible(self, steps: StepRange) -> Rows:
+        phases, stacks = (
+            steps.of(self.rows(table)) if self.has(table) else None
+            for table in ("phases", "stacks")
+        )
+        constant = self._constant_columns()
+        return Rows(steps.of(self.steps(constant)), phases, stacks, self.warming, constant)
+
+    def _constant_columns(self) -> dict[str, str]:
+        """Most columns of a run hold one value, or none. The footers show which need no reading."""
+        segments = self.store.segments["steps"]
+        if not segments:
+            return {}
+        found = self._connection.execute(f"""
+            select path_in_schema, any_value(stats_min_value)
+            from parquet_metadata({_files(self.store, segments)}) where num_values > 0 group by all
+            having sum(stats_null_count) = sum(num_values)
+                or bool_and((stats_null_count = 0 and stats_min_value = stats_max_value) is true)
+                and min(stats_min_value) = max(stats_min_value)
+        """).fetchall()
+        kinds = TABLES["steps"]
+        constant = {
+            name: f"{'null' if value is None else literal(value)}::{_SQL_TYPES[kinds[name]]}"
+            for name, value in found
+            if name in kinds and name != "step"
+        }
+        if constant and "steps" in self._unsealed:
+            tests = (f"bool_and({name} is not distinct from {v})" for name, v in constant.items())
+            query = f"select {', '.join(tests)} from {self._unsealed['steps']}"
+            holds = self._connection.execute(query).fetchall()[0]
+            return dict(pair for pair, same in zip(constant.items(), holds, strict=True) if same)
+        return constant
 
     def open_steps(self) -> str:
         """A query for the step that each running or killed rank was last seen in."""
@@ -315,6 +377,7 @@ class Database:
             )
             self.connection.execute(f"create or replace view stored.{table} as {union}")
 
+        self.connection.execute("create schema if not exists stored")
         create("steps", lambda run: [run.steps(), run.open_steps()])
         create("ranks", lambda run: [run.ranks()])
         for table in TABLES.keys() - {"steps"}:

@@ -35,6 +35,9 @@ class Folder(Protocol):
     def prefetch(self, sizes: dict[str, int]) -> None:
         """Announce files that will be read."""
 
+    def drop_copies(self) -> None:
+        """Make `address` name the originals again."""
+
     def open(self, name: str) -> BinaryIO: ...
 
     def address(self, name: str) -> str:
@@ -69,6 +72,9 @@ class LocalFolder:
         return entries
 
     def prefetch(self, sizes: dict[str, int]) -> None:
+        pass
+
+    def drop_copies(self) -> None:
         pass
 
     def open(self, name: str) -> BinaryIO:
@@ -140,6 +146,9 @@ class RemoteFolder:
                     copy = Path(self._copies.name, str(len(self._fetched)))
                     copy.write_bytes(content)
                     self._fetched[name] = str(copy)
+
+    def drop_copies(self) -> None:
+        self._fetched.clear()
 
     def open(self, name: str) -> BinaryIO:
         if name in self._fetched:

@@ -1,46 +1,41 @@
 """Reduces rows of steps to sums, extremes and samples that can be merged across ranges of steps.
 
-Sums are of integer microseconds, so the result is the same however the rows are split. There are
+Sums are of whole microseconds, so the result is the same however the rows are split. There are
 two rounds: totals per rank, which tell how large the run is, and then the rest.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import duckdb
 import polars as pl
 
+from traceml.analyzer.database import Rows
 from traceml.trace.schema import PHASES, TIMINGS
 
-SERIES_ROWS = 2**17
+# With a bin for each of up to 4,000 attempts to spare, a row's number in the series fits 16 bits.
+SERIES_ROWS = 60_000
 CELL_ROWS = 2**19
-# In a large run a histogram's buckets are this wide, relative to their value. A percentile is
-# then within half of it.
-BUCKET_WIDTH = 0.005
+_DETAIL_CELLS = 2**21
+# How far a percentile of a run with more than CELL_ROWS rows may be from the exact one.
+PERCENTILE_ERROR = 0.002
 _STACK_ROWS = 50_000
+# DuckDB spills to disk beyond this. With Polars' frames, the process stays under 2 GB.
+MEMORY_LIMIT = "1GB"
 
 _STEADY = "status = 'ok' and not warmup"
 _OWN = "wall_us - coalesce(sync_us, 0)"
 _GPU_TIMES = ("gpu_busy", "gpu_idle", "gpu_exposed_comm")
+_AVERAGED = ("samples", "tokens", "caught_up_forward", "caught_up_backward")
 _MEMORY = ("rss_bytes", "gpu_allocated_bytes", "gpu_reserved_bytes")
 
 Frames = dict[str, pl.DataFrame]
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Queries for the rows to reduce. A table with no rows has None."""
-
-    steps: str
-    phases: str | None
-    stacks: str | None
-    warming: str  # the condition for warm-up, for tables with no such column
-
-
-# Runs a reduction over every range of steps: here, or on a cluster.
-Mapper = Callable[[Callable[[duckdb.DuckDBPyConnection, Rows], Frames], int], list[Frames]]
+Reduction = Callable[[duckdb.DuckDBPyConnection, Rows], Frames]
+# Runs a reduction over all steps, here or on a cluster, cut at multiples of the given width.
+Mapper = Callable[[Reduction, int], list[Frames]]
 
 
 class _Stream:
@@ -59,180 +54,207 @@ def frame(connection: duckdb.DuckDBPyConnection, query: str) -> pl.DataFrame:
     return pl.DataFrame(_Stream(connection.table("reduced")))
 
 
-def _sum(value: str, name: str, only: str = "") -> str:
-    return f"(sum({value}) {only and f'filter ({only})'})::bigint as {name}"
+def _figure(constant: Mapping[str, str], function: str, column: str) -> str:
+    """SQL for the sum, avg, min or max of a column.
+
+    Doubles are quicker to sum than DuckDB's 128-bit integers, and exact up to 285 years of
+    microseconds. A phase's mean counts NULL as 0, because a table may leave it blank in some rows.
+    """
+    value = constant.get(column)
+    if function in ("min", "max"):
+        return value or f"{function}({column})"
+    if function == "sum":
+        return f"({value}::double * count(*))" if value else f"sum({column}::double)"
+    if value:
+        return f"{value}::double"
+    if column.removesuffix("_us") in TIMINGS:
+        return f"(sum({column}::double) / count(*))"
+    return f"avg({column}::double)"
 
 
 def totals(connection: duckdb.DuckDBPyConnection, rows: Rows) -> Frames:
     """Per attempt, rank, status and warm-up. Grouping by these is quicker than filtering sums."""
+    figure = partial(_figure, rows.constant)
     summed = [*(f"{name}_us" for name in TIMINGS), "samples", "tokens", "batches"]
-    greatest = [
-        *(f"{name}_us" for name in (*TIMINGS, *_GPU_TIMES)),
-        *(*_MEMORY, "gpu_peak_bytes", "gpu_alloc_retries", "step"),
-        *("caught_up_forward", "caught_up_backward", "epoch_start"),
-    ]
+    greatest = [f"{name}_us" for name in TIMINGS]
+    greatest += [*_MEMORY, "gpu_peak_bytes", "gpu_alloc_retries", "step"]
+    # One small key in place of two.
+    kind = "((status is distinct from 'ok')::tinyint * 2::tinyint + warmup::tinyint)"
+    attempt = figure("max", "attempt") if "attempt" in rows.constant else "attempt"
     query = f"""
-        select attempt, rank, status = 'ok' as ok, warmup, count(*) as rows,
-            count_if(clock = 'device')::bigint as device_rows,
-            min(step) as min_step, min(start_us) as min_start_us,
-            {", ".join(_sum(name, name) for name in summed)},
-            {", ".join(f"max({name}) as max_{name}" for name in greatest)}
+        select {attempt} as attempt, rank, {kind} < 2 as ok, {kind} % 2 = 1 as warmup,
+            count(*) as rows, {_device_rows(rows)} as device_rows,
+            min(step) as min_step, {figure("min", "start_us")} as min_start_us,
+            {", ".join(f"{figure('sum', name)} as {name}" for name in summed)},
+            {", ".join(f"{figure('max', name)} as max_{name}" for name in greatest)}
         from ({rows.steps})
-        where attempt is not null and rank is not null and step is not null and wall_us is not null
-        group by all
+        group by {"" if "attempt" in rows.constant else "attempt,"} rank, {kind}
     """
     return {"totals": frame(connection, query)}
+
+
+def _device_rows(rows: Rows) -> str:
+    if clock := rows.constant.get("clock"):
+        return f"if({clock} = 'device', count(*), 0)"
+    return "count(*) filter (clock = 'device')"
+
+
+class _Attempt(NamedTuple):
+    attempt: int
+    longest_rank: int
+    steps: int  # steady steps of that rank
+    first: int
+    last: int
+    rows: int
 
 
 @dataclass(frozen=True)
 class Plan:
     """How to bound the second round, decided from the first."""
 
+    attempts: tuple[_Attempt, ...]
     width: int  # steps per row of the series
     detail_from: tuple[int, int] | None  # (attempt, step), where the series is not detail enough
-    sample_one_in: int  # steps per step in the cells
-    ends: tuple[int, ...]  # first and last steady steps, which the cells always hold
-    pacers: dict[int, int]  # attempt -> the rank with most steady steps
+    sampled: float  # the fraction of steps that the cells hold
     warmup_until: int | None  # the last warm-up step
-    constant: dict[str, str]  # column -> the one value that it has; these are not read again
+    absent: tuple[str, ...]  # phases that are measured, and 0 in every steady step
+    measured: tuple[str, ...]
 
     @staticmethod
     def of(sums: pl.DataFrame) -> "Plan":
         steady = sums.filter("ok", ~pl.col("warmup"))
-        attempts = (
-            steady.sort("rows", "rank", descending=[True, False])
+        found = (
+            steady.sort("attempt", "rows", "rank", descending=[False, True, False])
             .group_by("attempt", maintain_order=True)
-            .agg(pl.first("rank", "rows"), pl.min("min_step"), pl.max("max_step"))
-            .sort("attempt")
-            .rows()
+            .agg(pl.first("rank", "rows"), pl.min("min_step"), pl.max("max_step"), n=pl.sum("rows"))
         )
+        attempts = tuple(_Attempt(*row) for row in found.rows())
         width, detail_from = 1, None
-        if sum(rows for _, _, rows, _, _ in attempts) > SERIES_ROWS:
-            span = sum(last - first + 1 for *_, first, last in attempts)
-            width = math.ceil(span / SERIES_ROWS)
-            attempt, _, rows, first, last = max(attempts, key=lambda row: (row[2], row[0]))
-            detail_from = (attempt, last + 1 - math.ceil(SERIES_ROWS * (last - first + 1) / rows))
-        constant = {}
-        for name, greatest in steady.max().row(0, named=True).items():
-            column = name.removeprefix("max_")
-            if greatest is None and (name.startswith("max_") or name in ("samples", "tokens")):
-                constant[column] = "null::boolean" if _is_flag(column) else "null::bigint"
-            elif name.startswith("max_") and column.endswith("_us") and greatest == 0:
-                constant[column] = "0::bigint"
-        constant.pop("step", None)
+        if sum(a.steps for a in attempts) > SERIES_ROWS:
+            width = math.ceil(sum(a.last - a.first + 1 for a in attempts) / SERIES_ROWS)
+            a = max(attempts, key=lambda a: (a.steps, a.attempt))
+            fraction = min(1, SERIES_ROWS / a.steps, _DETAIL_CELLS / a.rows)
+            detail_from = (a.attempt, a.last + 1 - math.ceil(fraction * (a.last - a.first + 1)))
+        greatest = steady.select(pl.max(f"max_{p}_us").alias(p) for p in PHASES).row(0, named=True)
         return Plan(
+            attempts=attempts,
             width=width,
             detail_from=detail_from,
-            sample_one_in=max(1, math.ceil(steady["rows"].sum() / CELL_ROWS)),
-            ends=tuple(sorted({step for row in attempts for step in row[3:]})),
-            pacers={row[0]: row[1] for row in attempts},
+            sampled=min(1, CELL_ROWS / max(1, sum(a.rows for a in attempts))),
             warmup_until=sums.filter("warmup").select(pl.max("max_step")).item(),
-            constant=constant,
+            absent=tuple(phase for phase in PHASES if greatest[phase] == 0),
+            measured=tuple(phase for phase in PHASES if greatest[phase] is not None),
         )
 
-
-def _is_flag(column: str) -> bool:
-    return column.startswith("caught_up") or column == "epoch_start"
+    @property
+    def last_step(self) -> int:
+        return max((attempt.last for attempt in self.attempts), default=-1)
 
 
 def details(plan: Plan, connection: duckdb.DuckDBPyConnection, rows: Rows) -> Frames:
-    fixed = ", ".join(f"{value} as {name}" for name, value in plan.constant.items())
-    steady = f"""
-        select * {fixed and f"replace ({fixed})"} from ({rows.steps})
-        where {_STEADY} and wall_us is not null and step is not null
-    """
-    if plan.sample_one_in == 1:
-        connection.execute(f"create or replace temporary table steady as {steady}")
-        steady = "from steady"
+    steady = f"from ({rows.steps}) where {_STEADY}"
+    constant = rows.constant | {f"{phase}_us": "0::bigint" for phase in plan.absent}
+    figure = partial(_figure, constant)
     queries = {
-        "series": _series(plan, steady, plan.width),
-        "cells": _cells(plan, steady),
-        "histograms": _histograms(plan, steady),
-        "warmup": f"""
-            select attempt, step, {", ".join(f"avg({t}_us) / 1e3 as {t}_ms" for t in TIMINGS)}
-            from ({rows.steps})
-            where warmup and status = 'ok' and step <= {plan.warmup_until or 0}
-            group by all order by all limit {SERIES_ROWS}
-        """,
+        "series": _series(plan, figure, steady, plan.width),
+        "cells": _cells(plan, constant, steady),
     }
+    if plan.sampled < 1:  # otherwise the cells hold every value
+        queries["histograms"] = _histograms(plan, steady)
+    if plan.warmup_until is not None:
+        means = (f"{_figure(rows.constant, 'avg', f'{t}_us')} / 1e3 as {t}_ms" for t in TIMINGS)
+        queries["warmup"] = f"""
+            select attempt, step, {", ".join(means)} from ({rows.steps})
+            where warmup and status = 'ok' and step <= {plan.warmup_until}
+            group by attempt, step order by attempt, step limit {SERIES_ROWS}
+        """
     if plan.detail_from:
         attempt, step = plan.detail_from
         last = f"from ({steady}) where attempt = {attempt} and step >= {step}"
-        queries["detail"] = _series(plan, last, 1)
+        queries["detail"] = _series(plan, figure, last, 1)
     if rows.phases:
         queries["phases"] = f"""
-            select phase, clock, {_sum("us", "us")} from ({rows.phases})
+            select phase, clock, sum(us::double) as us from ({rows.phases})
             where not {rows.warming} group by all
         """
     if rows.stacks:
         queries["stacks"] = f"""
-            select attempt, rank, phase, location, {_sum("us", "us")}, count(*) as samples
-            from ({rows.stacks})
-            where not {rows.warming} and step <= {max(plan.ends, default=-1)}
+            select attempt, rank, phase, location, sum(us::double) as us, count(*) as samples
+            from ({rows.stacks}) where not {rows.warming} and step <= {plan.last_step}
             group by all order by us desc, attempt, rank, phase, location limit {_STACK_ROWS}
         """
     return {name: frame(connection, query) for name, query in queries.items()}
 
 
-def _series(plan: Plan, steady: str, width: int) -> str:
-    def figure(function: str, column: str, name: str, scale: str = "") -> str:
-        if column in plan.constant:
-            value = plan.constant[column]
-        else:
-            value = f"{function}({column}{'::int' if _is_flag(column) else ''})"
-        kind = "::boolean" if name == "epoch_start" else "::double" if function == "avg" else ""
-        return f"{value}{kind}{scale} as {name}"
-
+def _series(plan: Plan, figure: Callable[[str, str], str], steady: str, width: int) -> str:
     figures = [
-        *(figure("avg", f"{t}_us", f"{t}_ms", " / 1e3") for t in (*TIMINGS, *_GPU_TIMES)),
-        *(figure("max", f"{t}_us", f"{t}_max_ms", " / 1e3") for t in TIMINGS),
-        f"max({_OWN}) / 1e3 as own_max_ms",
-        figure("min", "sync_us", "sync_min_ms", " / 1e3"),
-        *(figure("max", name, name) for name in (*_MEMORY, "epoch_start")),
-        *(
-            figure("avg", name, name)
-            for name in ("samples", "tokens", "caught_up_forward", "caught_up_backward")
-        ),
+        *(f"{figure('avg', f'{t}_us')} / 1e3 as {t}_ms" for t in (*TIMINGS, *_GPU_TIMES)),
+        *(f"{figure('max', f'{phase}_us')} / 1e3 as {phase}_max_ms" for phase in PHASES),
+        f"max({_OWN}) / 1e3 as own_max_ms, {figure('min', 'sync_us')} / 1e3 as sync_min_ms",
+        *(f"{figure('max', name)} as {name}" for name in (*_MEMORY, "epoch_start")),
+        *(f"{figure('avg', name)} as {name}" for name in _AVERAGED),
     ]
     if width == 1:
-        keys = "step, step as slowest_step, 1::bigint as steps, count(*)::double as ranks"
-        groups = "attempt, step"
-    else:
-        pacing = " or ".join(f"(attempt = {a} and rank = {r})" for a, r in plan.pacers.items())
-        keys = f"""
-            min(step) as step, arg_max(step, wall_us::hugeint * {2**63} - step) as slowest_step,
-            greatest(1, count_if({pacing}))::bigint as steps, count(*) / steps as ranks
+        return f"""
+            select attempt, step, step as slowest_step, 1::bigint as steps,
+                count(*)::double as ranks, max(wall_us) / 1e3 as wall_max_ms, {", ".join(figures)}
+            from ({steady}) group by attempt, step
         """
-        groups = f"attempt, step // {width}"
-    return f"select attempt, {keys}, {', '.join(figures)} from ({steady}) group by {groups}"
-
-
-def _cells(plan: Plan, steady: str) -> str:
-    chosen = "true"
-    if plan.sample_one_in > 1:
-        # A hash, because every nth step would beat against anything periodic.
-        ends = ", ".join(map(str, plan.ends))
-        chosen = f"hash(step) % {plan.sample_one_in} = 0 or step in ({ends})"
+    # The step rides in the low bits of its time, which is quicker than arg_max.
+    bits = (width - 1).bit_length()
+    slowest = f"max(wall_us * {2**bits} + (step & {2**bits - 1}))"
+    steps = "max(step) - min(step) + 1"
+    if any(a.steps != a.last - a.first + 1 for a in plan.attempts):
+        pacing = (f"(attempt = {a.attempt} and rank = {a.longest_rank})" for a in plan.attempts)
+        steps = f"greatest(1, count(*) filter ({' or '.join(pacing)}))"
+    shifts, bins = [], 0
+    for a in plan.attempts:
+        shifts.append(f"when {a.attempt} then {bins - a.first // width}")
+        bins += a.last // width - a.first // width + 1
+    key = f"step // {width} + case attempt {' '.join(shifts)} end"
     return f"""
-        select attempt, step, rank, {", ".join(f"{t}_us / 1e3 as {t}_ms" for t in TIMINGS)},
-            ({_OWN}) / 1e3 as own_ms, samples, tokens, rss_bytes, gpu_allocated_bytes
+        select {figure("max", "attempt")} as attempt, min(step) as step,
+            min(step) + (({slowest} - min(step)) & {2**bits - 1}) as slowest_step,
+            {steps} as steps, count(*) / ({steps}) as ranks,
+            ({slowest} >> {bits}) / 1e3 as wall_max_ms, {", ".join(figures)}
+        from ({steady}) group by ({key})::{"usmallint" if bins <= 2**16 else "bigint"}
+    """
+
+
+def _cells(plan: Plan, constant: Mapping[str, str], steady: str) -> str:
+    chosen = "true"
+    if plan.sampled < 1:
+        # Multiples of the golden ratio spread evenly, where every nth step would beat against
+        # anything periodic. Each attempt's first and last steps show how its memory changed.
+        ends = sorted({step for a in plan.attempts for step in (a.first, a.last)})
+        chosen = f"((step & {2**24 - 1}) * 10368889) & {2**24 - 1} < {int(plan.sampled * 2**24)}"
+        chosen += f" or step in ({', '.join(map(str, ends))})"
+    timings = (f"{constant.get(f'{t}_us', f'{t}_us')} / 1e3 as {t}_ms" for t in TIMINGS)
+    return f"""
+        select attempt, step, rank, {", ".join(timings)}, ({_OWN}) / 1e3 as own_ms,
+            samples, tokens, rss_bytes, gpu_allocated_bytes
         from ({steady}) where {chosen}
     """
 
 
 def _histograms(plan: Plan, steady: str) -> str:
-    bucket = "us::double"
-    if plan.sample_one_in > 1:
-        ratio = math.log1p(BUCKET_WIDTH)
-        bucket = f"if(us <= 0, 0, exp(round(ln(greatest(us, 1)) / {ratio}) * {ratio}))"
-    varying = [name for name in PHASES if f"{name}_us" not in plan.constant]
+    """Buckets of 1 µs up to 33 ms, of 128 µs up to 2 s, and then of 0.4%: 16 bits in all."""
+    bucket = """(case
+        when us < 32768 then greatest(us, 0) when us < 2097152 then 32768 + (us >> 7)
+        else 49152 + (ln(us) * 250)::bigint end)::usmallint"""
+    middle = """case
+        when bucket < 32768 then bucket when bucket < 49152 then (bucket - 32768) * 128.0 + 63.5
+        else exp((bucket - 49152) / 250) end"""
     return " union all ".join(
         f"""
-        select '{name}' as timing, {bucket} / 1e3 as ms, {_sum("n", "rows")}
-        from (select {name}_us as us, count(*) as n from ({steady}) group by all)
-        where us is not null group by all
+        select '{name}' as timing, ({middle})::double / 1e3 as ms, rows
+        from (
+            select {bucket}::bigint as bucket, count(*) as rows
+            from (select {name}_us as us from ({steady})) where us is not null group by {bucket}
+        )
         """
-        for name in ("wall", *varying)
+        for name in ("wall", *plan.measured)
+        if name not in plan.absent
     )
 
 

@@ -49,22 +49,23 @@ class Run:
         """Run a DuckDB query over the views."""
         import polars as pl
 
-        from traceml.analyzer.reduce import frame
-
         def fetch(relation: duckdb.DuckDBPyRelation | None) -> pl.DataFrame:
             if relation is None:
                 return pl.DataFrame()
-            # A sum of integers is a HUGEINT and a difference of times an INTERVAL. Polars has
-            # types for neither.
-            casts = {"HUGEINT": "#{}::bigint", "INTERVAL": "#{}::varchar"}
-            columns = [
-                duckdb.SQLExpression(casts.get(str(kind), "#{}").format(index + 1)).alias(name)
-                for index, (name, kind) in enumerate(
-                    zip(relation.columns, relation.types, strict=True)
-                )
-            ]
-            relation.select(*columns).create_view("stored_result")
-            return frame(self._database.connection, "from stored_result")
+            try:
+                rows = relation.pl()
+            except pl.exceptions.ComputeError as error:
+                raise TraceMLError(
+                    "Polars has no type for a column of this result, such as an INTERVAL. "
+                    "Cast it in the query."
+                ) from error
+            # DuckDB sums integers into 128 bits, which would arrive as decimals.
+            kinds = zip(rows.columns, map(str, relation.types), strict=True)
+            sums = {name: pl.Int64 for name, kind in kinds if kind == "HUGEINT"}
+            try:
+                return rows.cast(sums)  # type: ignore[arg-type]
+            except pl.exceptions.InvalidOperationError:
+                return rows
 
         _refresh(self._database)
         return execute(self._database, query, fetch)

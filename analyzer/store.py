@@ -112,7 +112,8 @@ def _name(path: str) -> str:
 
 
 def _imported(path: str) -> Store:
-    from traceml.analyzer.importers import import_run, is_importable
+    from traceml.analyzer.importers import import_run
+    from traceml.analyzer.importers.files import find_files
 
     inside = children(path)
     if runs := [child for child in inside if is_run(child)]:
@@ -120,12 +121,16 @@ def _imported(path: str) -> Store:
             f"{path} is not a run, but a folder of {len(runs)}. Name one, such as {runs[-1]}"
         )
     with fetched(path) as local:
-        if local.is_dir() and not is_importable(local):
+        try:
+            find_files(local)
+        except TraceMLError as error:
+            if not local.is_dir():
+                raise
             what = "holds no recording, profiler trace or step table" if inside else "is empty"
             raise TraceMLError(
                 f"{path} is not a run: the folder {what}. "
                 "Record one with: traceml run train.py --run-dir DIR"
-            )
+            ) from error
         temporary = tempfile.TemporaryDirectory(prefix="traceml-")
         destination = Path(temporary.name, "run")
         import_run([str(local)], destination)

@@ -4,6 +4,7 @@ import csv
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
+from itertools import islice
 from typing import Any, TextIO
 
 import duckdb
@@ -18,8 +19,8 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def _rows(relation: duckdb.DuckDBPyRelation) -> Iterator[tuple[Any, ...]]:
-    while batch := relation.fetchmany(_BATCH_ROWS):
-        yield from batch
+    for batch in relation.to_arrow_reader(_BATCH_ROWS):
+        yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
 
 
 def aligned(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
@@ -42,7 +43,7 @@ def aligned(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 
 def _write_table(relation: duckdb.DuckDBPyRelation, file: TextIO) -> None:
-    rows = relation.fetchmany(_TABLE_ROWS + 1)
+    rows = list(islice(_rows(relation), _TABLE_ROWS + 1))
     file.write(aligned(relation.columns, rows[:_TABLE_ROWS]))
     if len(rows) > _TABLE_ROWS:
         print(f"Only the first {_TABLE_ROWS:,} rows; --format csv gives all.", file=sys.stderr)

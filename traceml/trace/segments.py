@@ -46,7 +46,8 @@ def write_segment(path: Path, table: str, chunks: Iterable[pa.Table]) -> None:
                 column_encoding={
                     name: "DELTA_BINARY_PACKED" for name, kind in kinds.items() if "int" in kind
                 },
-                write_statistics=[name for name in ("attempt", "rank", "step") if name in kinds],
+                # These let a reader skip ranges of steps, and columns that never vary.
+                write_statistics=table == "steps" or ["attempt", "rank", "step"],
                 store_schema=False,
             ) as writer:
                 for chunk in chunks:

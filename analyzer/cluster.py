@@ -1,0 +1,115 @@
+"""Runs the reductions of `reduce` as Ray tasks, one per range of steps."""
+
+import dataclasses
+import logging
+import math
+import os
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any
+from urllib.parse import urlsplit
+
+import duckdb
+
+from traceml.analyzer.database import OpenRun, StepRange, connect
+from traceml.analyzer.reduce import MEMORY_LIMIT, Frames, Mapper, Reduction, Rows
+from traceml.errors import TraceMLError, missing_extra
+from traceml.trace.segments import ROW_GROUP_ROWS
+
+_CONNECT_S = 10.0
+
+
+@contextmanager
+def ray_mapper(
+    address: str, connection: duckdb.DuckDBPyConnection, run: OpenRun, steps: StepRange
+) -> Iterator[Mapper]:
+    if run.store.temporary:
+        raise TraceMLError(
+            "--ray needs a run directory that the cluster can read. Make one with: traceml import"
+        )
+    run.store.folder.drop_copies()  # the workers cannot see this machine's temporary files
+    rows = run.reducible(steps)
+    first, last = _bounds(connection, run, steps)
+    with _cluster(address) as ray:
+        shared = ray.put((run.store.folder.filesystem, run.unsealed))
+        task = ray.remote(num_cpus=1, max_retries=3)(_reduce_range)
+        # Every task reads every file's footer, and whole row groups, so more tasks are not free.
+        cpus = int(ray.cluster_resources().get("CPU", 1))
+        count = max(2, min(cpus, math.ceil(4 * (last - first) / ROW_GROUP_ROWS)))
+
+        def mapper(reduction: Reduction, width: int) -> list[Frames]:
+            cuts = {(first + (last - first) * n // count) // width * width for n in range(1, count)}
+            ranges = [StepRange(*ends) for ends in pairwise([None, *sorted(cuts), None])]
+            try:
+                return list(ray.get([task.remote(reduction, rows, r, shared) for r in ranges]))
+            except ray.exceptions.RayError as error:
+                cause = getattr(error, "cause", error)
+                if isinstance(cause, duckdb.Error):
+                    raise cause from error  # perhaps a damaged file, which can be left out
+                raise TraceMLError(
+                    f"A Ray task failed: {cause}\n"
+                    "Every node needs this version of TraceML, and the run at the same path."
+                ) from error
+
+        yield mapper
+
+
+def _bounds(
+    connection: duckdb.DuckDBPyConnection, run: OpenRun, steps: StepRange
+) -> tuple[int, int]:
+    """Roughly the first and last step. The outer ranges are open, so no row can be missed."""
+    ends = [
+        end
+        for leader in run.leaders()
+        for end in connection.execute(f"""
+            select min(step), max(step)
+            from ({run.rows("steps", (leader.info.attempt, leader.info.rank))})
+            where {steps.condition}
+        """).fetchall()[0]
+        if end is not None
+    ]
+    return min(ends, default=0), max(ends, default=0)
+
+
+@contextmanager
+def _cluster(address: str) -> Iterator[Any]:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        import ray
+    except ImportError as error:
+        raise missing_extra("ray", "ray") from error
+    try:
+        if address not in ("auto", "local"):
+            # Ray would keep trying for many minutes.
+            url = urlsplit(address if "://" in address else f"//{address}")
+            socket.create_connection((url.hostname, url.port or 6379), _CONNECT_S).close()
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise TraceMLError(
+            f"Cannot reach Ray at {address}: {error}. Give the HOST:PORT of `ray start --head`."
+        ) from error
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def _reduce_range(
+    reduction: Callable[[duckdb.DuckDBPyConnection, Rows], Frames],
+    rows: Rows,
+    steps: StepRange,
+    shared: tuple[Any, dict[str, Any]],
+) -> Frames:
+    filesystem, unsealed = shared
+    with connect([filesystem]) as connection:
+        connection.execute(f"set threads = 1; set memory_limit = '{MEMORY_LIMIT}'")
+        for name, table in unsealed.items():
+            connection.from_arrow(table).create(name)
+        narrowed: dict[str, Any] = {
+            name: steps.of(query)
+            for name in ("steps", "phases", "stacks")
+            if (query := getattr(rows, name))
+        }
+        return reduction(connection, dataclasses.replace(rows, **narrowed))
