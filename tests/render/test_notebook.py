@@ -1,0 +1,53 @@
+import pytest
+
+import traceml
+from tests.processes import ROOT, environment
+
+nbclient = pytest.importorskip("nbclient")
+nbformat = pytest.importorskip("nbformat")
+
+# Trains until the display has been refreshed, however slow the machine is.
+TRAIN_UNTIL_SHOWN = """
+import sys
+publish, shown = get_ipython().display_pub.publish, []
+get_ipython().display_pub.publish = lambda data, **rest: (publish(data, **rest), shown.append(data))
+traceml.live()
+traceml.init(run_dir=runs / "watched")
+while not any("INPUT-BOUND" in data.get("text/html", "") for data in shown):
+    train(RemoteRows(), epochs=1)
+print(sorted({"duckdb", "polars"} & sys.modules.keys()))
+traceml.finish()
+"""
+WAIT_FOR_THE_END = """
+import psutil
+while any("traceml.analyzer.feed" in " ".join(x.cmdline()) for x in psutil.Process().children()):
+    time.sleep(0.2)
+"""
+
+
+def html_of(cell):
+    return "".join(output.get("data", {}).get("text/html", "") for output in cell.outputs)
+
+
+def test_the_example_notebook_records_several_runs_and_shows_them(tmp_path):
+    notebook = nbformat.read(ROOT / "examples" / "notebook.ipynb", as_version=4)
+    watched = nbformat.v4.new_code_cell(TRAIN_UNTIL_SHOWN)
+    notebook.cells.insert(2, watched)
+    notebook.cells.append(nbformat.v4.new_code_cell(WAIT_FOR_THE_END))
+    settings = environment(TMPDIR=tmp_path, IPYTHONDIR=tmp_path / "ipython")
+    nbclient.NotebookClient(notebook, timeout=240).execute(cwd=tmp_path, env=settings)
+
+    assert "INPUT-BOUND" in html_of(watched)
+    assert "recent steps" in html_of(watched)
+    # The analysis stayed out of the process that trains.
+    assert [output.text for output in watched.outputs if output.output_type == "stream"] == ["[]\n"]
+    code = {x.source.splitlines()[-1]: x for x in notebook.cells if x.cell_type == "code"}
+    assert "slow: completed, 80 steps" in html_of(code["slow"])
+    assert "INPUT-BOUND" in html_of(code["slow"])
+    assert "fixed: completed, 80 steps" in html_of(code["traceml.final_summary()"])
+    assert "input" in html_of(code['traceml.diff(runs / "slow", runs / "fixed")'])
+
+
+def test_outside_a_notebook_live_says_so_and_lets_the_script_go_on(capsys):
+    traceml.live()
+    assert "needs a notebook" in capsys.readouterr().err
