@@ -5,7 +5,7 @@ from typing import Any
 
 import polars as pl
 
-from traceml.analyzer.importers.columns import ELAPSED, KINDS, Column
+from traceml.analyzer.importers.columns import ELAPSED, KINDS, MICROSECONDS, Column
 from traceml.analyzer.importers.sheets import ROW, Sheet
 from traceml.analyzer.importers.staging import TYPES
 from traceml.errors import TraceMLError
@@ -38,7 +38,7 @@ def refuse(
 
 def cleaned(cells: pl.Expr) -> pl.Expr:
     """Text without its padding, and NULL where it stands for nothing."""
-    text = cells.str.strip_chars().str.strip_chars("\u200b\ufeff")
+    text = cells.str.normalize("NFKC").str.strip_chars().str.strip_chars("\u200b\ufeff")
     return pl.when(~text.str.to_lowercase().is_in(_BLANKS)).then(text)
 
 
@@ -49,18 +49,20 @@ def _number_pattern(decimal: str) -> str:
     return rf"^[-+−]?({whole}([{decimal}][0-9]*)?|[{decimal}][0-9]+)([eE][-+]?[0-9]+)?$"  # noqa: RUF001
 
 
-def decimal_mark(sheet: Sheet, columns: Mapping[str, Column]) -> str:
-    """The decimal mark of a table: that of the first number that can be read in only one way."""
+def decimal_mark(sheet: Sheet, columns: Mapping[str, Column], notes: list[str]) -> str | None:
+    """The mark of the first number that can be read in only one way; None if no number has one."""
     texts = [
         column.header
         for column in columns.values()
         if "int" in KINDS[column.name] and sheet.cells.schema[column.header] == pl.String
     ]
     if not texts:
-        return "."
+        return None
     value = pl.col("value")
     cells = sheet.cells.select(ROW, *texts).unpivot(index=ROW, variable_name="header")
-    cells = cells.with_columns(value.str.strip_chars()).sort(ROW, maintain_order=True)
+    cells = cells.with_columns(value.str.strip_chars().str.strip_chars_end(" mnsu")).sort(
+        ROW, maintain_order=True
+    )
     marked = cells.filter(value.str.contains("[.,]")).with_columns(
         point=value.str.contains(_number_pattern(".")),
         comma=value.str.contains(_number_pattern(",")),
@@ -71,14 +73,21 @@ def decimal_mark(sheet: Sheet, columns: Mapping[str, Column]) -> str:
     # All that is left looks like 1,234 or 1.234.
     unclear = marked.filter("point")
     if unclear.is_empty():
-        return "."
+        return None
     mark = "," if "," in unclear["value"][0] else "."
     # 987 above 1,012 suggests thousands. Otherwise, go by what the file's dialect is used with.
     alike = cells.filter(pl.col("header").is_in(unclear["header"].unique().to_list()))
     mixed = alike["value"].str.contains("^[1-9][0-9]{0,2}$").any()
-    if (mark == "." and sheet.delimiter != ";") or (sheet.delimiter == ";" and not mixed):
-        return mark
     number, header, text = unclear.row(0)[:3]
+    if mark == "." and sheet.delimiter != ";":
+        return mark
+    if sheet.delimiter == ";" and not mixed:
+        if mark == ".":
+            notes.append(
+                f"The point in numbers such as {text} was read as a decimal mark. "
+                "If it separates thousands, use `traceml import --decimal ,`."
+            )
+        return mark
     raise TraceMLError(
         f"{sheet.place(number)}: {header} is {text!r}, which is ambiguous: it may be "
         f"{text.replace(mark, '')} or {text.replace(mark, '.')}. Name the decimal mark with "
@@ -118,7 +127,10 @@ def _words(sheet: Sheet, rows: pl.DataFrame, column: Column) -> pl.Series:
             sheet,
             rows,
             ~text.is_in(allowed),
-            lambda row: f"{column.header} is {str(row['cell'])[:60]!r}; it must be {expected}.",
+            lambda row: (
+                f"{column.header} is {str(row['cell'])[:60]!r}; it must be {expected}. "
+                f"To leave the column out, use `traceml import --column {column.name}=`."
+            ),
         )
     words = rows.select(text).to_series()
     return words if column.name in _CHOICES else words.replace_strict(_BOOLEANS, default=None)
@@ -137,7 +149,9 @@ def _numbers(sheet: Sheet, rows: pl.DataFrame, column: Column, decimal: str) -> 
         )
 
     if kind == pl.String:
-        rows = rows.with_columns(cleaned(cell))
+        # A cell may repeat its column's unit. Any other unit is refused with the cell.
+        unit = next((unit for unit, scale in MICROSECONDS.items() if scale == column.scale), "")
+        rows = rows.with_columns(cleaned(cell).str.replace(rf"([0-9])\s*{unit}$", "${1}"))
         if column.name in _CLOCKS and rows["cell"].str.contains(_TIMESTAMP).any():
             rows = rows.with_columns(value=_timestamps(cell))
             check(cell.is_not_null() & value.is_null(), "which is not an ISO 8601 time.")
@@ -149,7 +163,7 @@ def _numbers(sheet: Sheet, rows: pl.DataFrame, column: Column, decimal: str) -> 
             f"which is not a number with {decimal!r} as its decimal mark. Correct or delete it.",
         )
         number = digits.cast(pl.Float64)
-    elif kind == pl.Duration and column.scale or kind == pl.Datetime and column.name in _CLOCKS:
+    elif (kind == pl.Duration and column.scale) or (kind == pl.Datetime and column.name in _CLOCKS):
         number = cell.dt.total_microseconds() if kind == pl.Duration else cell.dt.epoch("us")
         column = Column(column.name, column.header, 1.0, column.mapped)
     elif kind.is_numeric() or kind == pl.Null:

@@ -79,8 +79,8 @@ def read_trace(
             return _read(path, stream, consume, advance)
     except RecursionError as error:
         raise TraceMLError(
-            f"{path} is not a profiler trace: its JSON is nested too deeply. The limit is Python's, "
-            "about 1,000 levels or more, and a trace has about 6."
+            f"{path} is not a profiler trace: its JSON is nested too deeply. The limit is "
+            "Python's, about 1,000 levels or more, and a trace has about 6."
         ) from error
     except msgspec.ValidationError as error:
         raise _not_a_trace(path, re.sub(r"\[\d+\]", "[]", str(error))) from error

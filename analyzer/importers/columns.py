@@ -17,7 +17,7 @@ ELAPSED = "elapsed_us"
 LABELS = ("run", "group", "host")
 KINDS: dict[str, str] = {**TABLES["steps"], ELAPSED: "int64", **dict.fromkeys(LABELS, "string")}
 
-_TIME_LIKE = re.compile(r"_(ns|us|ms|s|sec|secs|seconds|time)$")
+_TIME_LIKE = re.compile(r"(?<!per)_(ns|us|ms|s|sec|secs|seconds|time)$")
 _DERIVED = {"own_ms"}  # in an export of the `steps` view
 
 
@@ -45,7 +45,7 @@ def _meaning(name: str) -> tuple[str, float | None] | None:
 
 @dataclass(frozen=True)
 class Names:
-    """Resolves headers, given the user's `--column ours=theirs` pairs."""
+    """Resolves headers, given the user's `--column ours=theirs` pairs. `ours=` hides a column."""
 
     mapping: Mapping[str, str]
 
@@ -61,7 +61,7 @@ class Names:
                 )
 
     def is_step(self, header: str) -> bool:
-        theirs = next((v for k, v in self.mapping.items() if normal(k) == "step"), "step")
+        theirs = next((v for k, v in self.mapping.items() if normal(k) == "step"), "") or "step"
         return normal(header) == normal(theirs)
 
     def is_long(self, headers: Sequence[str]) -> bool:
@@ -73,7 +73,7 @@ class Names:
 
     def wanted(self, headers: Iterable[str]) -> list[str]:
         """The headers that may be needed, so that the rest of a wide table is never held."""
-        taken = {"key", "value", *map(normal, self.mapping.values())}
+        taken = {"key", "value", *(normal(theirs) for theirs in self.mapping.values() if theirs)}
         return [h for h in headers if normal(h) in taken or _meaning(normal(h))]
 
     def resolve(self, path: Path, headers: Sequence[str]) -> dict[str, Column]:
@@ -93,7 +93,10 @@ class Names:
                     f"Remove one, or choose with --column {normal(ours)}=NAME."
                 )
 
+        hidden = {normal(ours) for ours, theirs in self.mapping.items() if not theirs}
         for ours, theirs in self.mapping.items():
+            if not theirs:
+                continue
             matches = [header for header in headers if header == theirs] or [
                 header for header in headers if normal(header) == normal(theirs)
             ]
@@ -103,7 +106,7 @@ class Names:
                 add(ours, header, mapped=True)
         taken = {column.header for column in found.values()}
         for header in headers:
-            if header not in taken:
+            if header not in taken and normal(header) not in hidden:
                 add(header, header, mapped=False)
         if ELAPSED in found and "wall_us" in found:
             by_clock = found[ELAPSED].mapped and not found["wall_us"].mapped

@@ -76,6 +76,7 @@ _HOST = _rules(
 _PYTHON = _rules(
     CHECKPOINT=r"torch/(serialization|distributed/checkpoint/state_dict_saver)\.py\(\d+\): save$",
     GC=r"^Python GC$",
+    FORWARD=r"^nn\.Module: ",
 )
 _RUNTIME = _rules(
     BLOCKING_CALL="Synchronize|Memcpy|Free",

@@ -24,6 +24,7 @@ _HEAD_BYTES = 65_536
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".pq")
 _TRACE_KEY = re.compile(r'"(traceEvents|schemaVersion|deviceProperties|distributedInfo|ph)"\s*:')
 _RANK = re.compile(r'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*(\d{1,9})\b')
+_RANK_IN_NAME = re.compile(r"(?:rank|worker)[-_]?(\d{1,5})(?!\d)", re.IGNORECASE)
 _OBJECT_ON_A_LINE = re.compile(r"\{.*\}[ \t]*(\r|\n|$)")
 
 
@@ -170,6 +171,16 @@ def find_files(source: Path) -> list[Path]:
     return found
 
 
+def rank_in_name(path: Path) -> int | None:
+    named = _RANK_IN_NAME.search(path.name)
+    return int(named[1]) if named else None
+
+
+def _likely_rank(path: Path) -> int | None:
+    stated = _RANK.search(_head_text(head_bytes(path)))
+    return int(stated[1]) if stated else rank_in_name(path)
+
+
 def is_importable(path: Path) -> bool:
     """Whether `path` looks like one job: a trace, a table, or a folder of the traces of its ranks.
 
@@ -181,9 +192,7 @@ def is_importable(path: Path) -> bool:
         files = find_files(path)
         if not all(map(_looks_like_trace, files)):
             return False
-        ranks = {
-            match[1] for file in files if (match := _RANK.search(_head_text(head_bytes(file))))
-        }
+        ranks = set(map(_likely_rank, files))
     except (TraceMLError, OSError):
         return False
     return len(files) == 1 or len(ranks) > 1

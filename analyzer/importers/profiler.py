@@ -11,6 +11,7 @@ import polars as pl
 
 from traceml.analyzer.importers.device import DEVICE_ROLES, device_phases, work_of
 from traceml.analyzer.importers.events import Role, Trace, load_trace
+from traceml.analyzer.importers.files import rank_in_name
 from traceml.analyzer.importers.host import Host, host_phases
 from traceml.analyzer.importers.intervals import Intervals, Timeline
 from traceml.analyzer.importers.marks import Steps, find_steps
@@ -20,7 +21,6 @@ from traceml.errors import TraceMLError
 from traceml.trace.layout import RankInfo
 from traceml.trace.schema import PHASES
 
-_RANK_IN_NAME = re.compile(r"(?:rank|worker)[-_]?(\d{1,6})(?!\d)", re.IGNORECASE)
 _KERNEL_KINDS = {Role.KERNEL: "compute", Role.COLLECTIVE: "communication"}
 _MAX_BYTES = 2.0**53
 
@@ -73,8 +73,7 @@ def _place(trace: Trace, *, several: bool) -> tuple[int, int | None]:
     """The trace's rank, and the size of its job."""
     job = trace.document.distributed_info
     if job is None or job.rank is None:
-        named = _RANK_IN_NAME.search(trace.path.name) if several else None
-        return int(named[1]) if named else 0, None
+        return (rank_in_name(trace.path) or 0) if several else 0, None
     if not 0 <= job.rank < (job.world_size or MAX_RANKS) <= MAX_RANKS:
         raise TraceMLError(
             f"{trace.path} says that it is rank {job.rank} of {job.world_size}, which cannot be. "
@@ -109,6 +108,9 @@ def _tables(trace: Trace, steps: Steps) -> tuple[dict[str, pl.DataFrame], list[s
     # A schedule skips the first steps. A trace that has them leaves warm-up to be detected.
     if steps.numbers[0] > 0:
         columns["warmup"] = False
+    elif len(steps.numbers) > 2:
+        # The first is cold, or the profile began in the middle of it.
+        columns["warmup"] = pl.Series([True]).extend_constant(None, len(steps.numbers) - 1)
     if "input" in host.measured:
         fetches = trace.during(Role.FETCH, threads=steps.loop)
         training = host.timeline.at(fetches.start) != PHASES.index("eval")

@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,17 +12,20 @@ from typing import Any
 
 import polars as pl
 
-from traceml.analyzer.importers.columns import Names, normal, not_a_table
+from traceml.analyzer.importers.columns import MICROSECONDS, Names, normal, not_a_table
 from traceml.analyzer.importers.files import Kind, encoding_of, head_bytes, kind_of, unpacked
+from traceml.analyzer.render.plain import plural
 from traceml.errors import TraceMLError
 
 ROW = "\0row"  # the column of line or row numbers; no header is spelled like it
 MAX_LINE_CHARACTERS = 2**20
 # A chunk is held in memory several times over, text as Python objects.
 TEXT_CHUNK_ROWS = 100_000
-PARQUET_CHUNK_ROWS = 1_000_000
+PARQUET_CHUNK_ROWS = 2**19
 _TITLE_LINES = 200
 _DELIMITERS = ",;\t| "
+# A comment or a Markdown fence. A spreadsheet's #DIV/0! or #N/A is a cell, and no comment.
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]|#+[,;\t])|//|```")
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,7 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 
 def _find_header(path: Path, names: Names, lines: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The header's index, delimiter and cells. It is the line that names most known columns."""
+    """The header's index, delimiter and cells."""
     splits = [
         (index, delimiter, _split(line, delimiter))
         for index, line in enumerate(lines)
@@ -90,7 +94,8 @@ def _find_header(path: Path, names: Names, lines: Sequence[str]) -> tuple[int, s
     # Any title or comment that mentions a step would pass for a header split at spaces.
     headers = [split for split in headers if split[1] != " "] or headers
     if headers:
-        return max(headers, key=lambda split: len(set(names.wanted(split[2]))))
+        # The first that names a second column, since a title may be the one word "Step".
+        return max(headers, key=lambda split: len(names.wanted(split[2])) > 1)
     widest = max((cells for _, by, cells in splits if by != " "), key=len, default=[])
     if widest and not any("\ufffd" in line or "\0" in line for line in lines):
         names.resolve(path, widest)  # says what is missing
@@ -126,39 +131,54 @@ def _records(
     """The line number and wanted cells of each row, less blanks, comments and repeated headers."""
     positions = [headers.index(header) for header in wanted]
     step = next(at for at in positions if names.is_step(headers[at]))
-    needed, width = max(positions) + 1, len(headers)
-    uncommented = ("\n" if line.startswith("#") else line for line in lines)
+    needed = max(positions) + 1
+    width = max(at for at, header in enumerate(headers) if header) + 1
+    spelled = [normal(header) for header in headers[:width]]
+    uncommented = ("\n" if _COMMENT.match(line) else line for line in lines)
     reader = csv.reader(uncommented, delimiter=delimiter, skipinitialspace=True)
+
+    def wrong(line: int, problem: str) -> TraceMLError:
+        return TraceMLError(f"{path}, line {line}: {problem}")
+
     ended = offset
     try:
         for cells in reader:
             number, ended = ended + 1, offset + reader.line_num
             if len(cells) != width or not cells[step].isdigit():
-                if not "".join(cells).strip():
+                words = [normal(cell) for cell in cells[:width]]
+                extra = "".join(cells[width:]).strip()
+                if not extra and (words == spelled or _is_decoration(words, spelled)):
                     continue
-                if [normal(cell) for cell in cells] == [normal(header) for header in headers]:
-                    continue
-                if len(cells) < needed or "".join(cells[width:]).strip():
-                    cut = "The row is cut short, or is not a step; complete or delete it."
-                    split = 'Put quotes around values that hold the separator, as in "1,5".'
-                    raise TraceMLError(
-                        f"{path}, line {number}: {len(cells)} values, where the header has "
-                        f"{width}. {cut if len(cells) < needed else split}"
-                    )
+                count = f"{plural(len(cells), 'value')}, where the header has {width}."
+                # In a row that stops at its last needed cell, that cell may be cut short too.
+                if len(cells) < min(width, needed + 1):
+                    raise wrong(number, f"{count} Complete the row, or delete it.")
+                if extra:
+                    raise wrong(number, f'{count} Quote values that hold the separator: "1,5".')
             # An unclosed quote in the last column would swallow the rows below it in silence.
-            if ended > number and "".join(cells).count(delimiter) >= (ended - number) * (width - 1):
-                raise csv.Error("a quote runs on into the next rows")
+            if ended > number and "".join(cells).count(delimiter) >= width - 1:
+                raise wrong(number, "a quote runs on into the next rows. Close it.")
             yield [number, *[cells[at] for at in positions]]
     except csv.Error as error:
-        raise TraceMLError(
-            f"{path}, line {number if ended > offset else ended + 1}: {error}. Check its quotes."
-        ) from error
+        raise wrong(ended + 1, f"{error}. Check its quotes.") from error
+
+
+def _is_decoration(words: Sequence[str], headers: Sequence[str]) -> bool:
+    """Whether a row is blank, is a rule such as ----, or repeats the units of the headers."""
+    return all(
+        not word or (word in MICROSECONDS and header.endswith(f"_{word}"))
+        for word, header in zip(words, headers, strict=False)
+    )
 
 
 def _json_lines(path: Path, names: Names) -> Iterator[Sheet]:
     headers: dict[str, None] = {}
     with unpacked(path) as stream:
-        lines = ((n, line) for n, line in enumerate(_lines(path, stream), 1) if line.strip())
+        lines = (
+            (n, line)
+            for n, line in enumerate(_lines(path, stream), 1)
+            if line.strip() and not _COMMENT.match(line)
+        )
         while True:
             rows = []
             for number, line in itertools.islice(lines, TEXT_CHUNK_ROWS):
@@ -176,8 +196,13 @@ def _json_object(path: Path, number: int, line: str) -> dict[str, Any]:
         # Unlike msgspec, this reads the NaN that Python's own loggers write.
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
+        why = (
+            error.msg
+            if isinstance(error, json.JSONDecodeError)
+            else "past a limit of size or nesting"
+        )
         raise TraceMLError(
-            f"{path}, line {number}: not valid JSON ({error}). Complete or delete the line."
+            f"{path}, line {number}: not valid JSON ({why}). Each line must be one whole object."
         ) from error
     if not isinstance(record, dict):
         raise TraceMLError(f"{path}, line {number}: not a JSON object, as each line must be.")

@@ -1,13 +1,14 @@
 """Imports step tables, a chunk at a time, so that memory does not grow with their length."""
 
 import itertools
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import polars as pl
 
 from traceml.analyzer.importers.cells import decimal_mark, refuse, typed
-from traceml.analyzer.importers.columns import ELAPSED, LABELS, Column, Names, unused_times
+from traceml.analyzer.importers.columns import ELAPSED, LABELS, Column, Names, normal, unused_times
 from traceml.analyzer.importers.reshape import from_clock, joined, widened
 from traceml.analyzer.importers.sheets import ROW, Sheet, read_sheets
 from traceml.analyzer.importers.staging import MAX_RANKS, write_rows
@@ -53,7 +54,10 @@ def import_tables(
     for number, (sheet, rows) in enumerate(chunks()):
         ranks = _tally(sheet, rows, ranks)
         write_rows(folder, "steps", number, rows)
-    if not ranks["ordered"].all():
+        # A long table that repeats itself is best refused at once.
+        if number == 0 and not ranks["ordered"].all():
+            _refuse_duplicates(folder, len(rows), chunks)
+    if number > 0 and not ranks["ordered"].all():
         _refuse_duplicates(folder, int(ranks["rows"].sum()), chunks)
     return [
         RankInfo(
@@ -86,9 +90,9 @@ def _read(
     kept = untimed = 0
     for sheet in sheets:
         columns = names.resolve(path, sheet.headers)
-        decimal = decimal or decimal_mark(sheet, columns)
+        decimal = decimal or decimal_mark(sheet, columns, notes)
         time = columns.get("wall_us") or columns[ELAPSED]
-        rows = _complete(sheet, typed(sheet, columns, decimal), columns, time)
+        rows = _complete(sheet, typed(sheet, columns, decimal or "."), columns, time)
         untimed += rows[time.name].null_count()
         rows = rows.drop_nulls(time.name)
         if time.name == ELAPSED:
@@ -110,14 +114,17 @@ def _read(
 def _complete(
     sheet: Sheet, rows: pl.DataFrame, columns: Mapping[str, Column], time: Column
 ) -> pl.DataFrame:
-    """`rows` without empty ones, and with defaults. Only a mapped time may still be NULL."""
-    if rows["step"].has_nulls():
-        rows = rows.filter(pl.any_horizontal(pl.exclude(ROW).is_not_null()))
-    # A tracker's export also has rows that were logged for other reasons, such as validation.
-    needed = pl.col(time.name).is_not_null() if time.mapped else pl.lit(True)
+    """`rows` with defaults filled in. A row that still has no time is to be left out."""
+    needed: pl.Expr = pl.any_horizontal(pl.exclude(ROW).is_not_null())
+    if time.mapped:
+        # A tracker's export also has rows that were logged for other reasons, such as validation.
+        needed = pl.col(time.name).is_not_null()
     for column in (columns[name] for name in (*_KEY, time.name) if name in columns):
         if rows[column.name].has_nulls():
-            why = f"{column.header} is empty. Fill it in, or delete the row."
+            why = f"{column.header} has no value. Fill it in, or delete the row."
+            if column is time:
+                option = shlex.quote(f"{normal(time.header)}={time.header}")
+                why += f" To skip all such rows, use `traceml import --column {option}`."
             refuse(sheet, rows, pl.col(column.name).is_null() & needed, lambda _: why)  # noqa: B023
     return rows.with_columns(
         (pl.col(name).fill_null(default) if name in columns else default).alias(name)
@@ -145,11 +152,7 @@ def _balanced(sheet: Sheet, rows: pl.DataFrame, notes: list[str]) -> pl.DataFram
             sheet,
             rows,
             excess > pl.min_horizontal(rounding, wall * _ROUNDING_SHARE),
-            lambda row: (
-                f"the phases add up to {(row['wall_us'] + row['excess']) / 1e3:,} ms, "
-                f"which exceeds the step's wall time of {row['wall_us'] / 1e3:,} ms. Phases must not "
-                "overlap; check their units too."
-            ),
+            _exceeded,
         )
         if (rows["excess"] > len(given)).any():
             notes.append("Where rounded phases exceed their step, the largest was trimmed to fit.")
@@ -161,6 +164,14 @@ def _balanced(sheet: Sheet, rows: pl.DataFrame, notes: list[str]) -> pl.DataFram
     other = pl.col("other_us").fill_null(0) if "other_us" in given else pl.lit(0)
     known = pl.any_horizontal(*named, (other == wall) & (wall > 0))
     return rows.with_columns(other_us=pl.when(known).then(other - excess))
+
+
+def _exceeded(row: dict[str, int]) -> str:
+    return (
+        f"the phases add up to {(row['wall_us'] + row['excess']) / 1e3:,} ms, which exceeds the "
+        f"step's wall time of {row['wall_us'] / 1e3:,} ms. Phases must not overlap; check their "
+        "units too."
+    )
 
 
 def _tally(sheet: Sheet, rows: pl.DataFrame, ranks: pl.DataFrame) -> pl.DataFrame:

@@ -45,9 +45,9 @@ def import_(
       printf 'iter,seconds\\n0,0.21\\n1,0.20\\n' > log.csv
       traceml import log.csv -o imported --column step=iter --column wall_s=seconds
     """
+    from traceml.analyzer.folder import fetched
     from traceml.analyzer.importers import import_run
     from traceml.analyzer.render.plain import plural, printable
-    from traceml.analyzer.folder import fetched
 
     if "://" in output:
         raise TraceMLError("-o must be a local folder. Import there, then copy the run.")
@@ -69,8 +69,8 @@ def import_(
 def _pairs(options: list[str]) -> dict[str, str]:
     pairs: dict[str, str] = {}
     for option in options:
-        ours, _, theirs = option.partition("=")
-        if not ours or not theirs:
+        ours, equals, theirs = option.partition("=")
+        if not ours or not equals:
             raise TraceMLError(f"--column {option}: write OURS=THEIRS, as in wall_s=step_time.")
         if pairs.setdefault(ours, theirs) != theirs:
             raise TraceMLError(f"--column {ours} is given twice. Keep one.")
