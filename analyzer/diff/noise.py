@@ -18,6 +18,8 @@ _BATCHES = 10
 _WANDER_MARGIN = 1.5
 # Beyond this, wander is the job's own doing, such as a slowdown halfway, and not the machine's.
 _MOST_WANDER = 0.10
+# Welch's interval alone errs one time in twenty, and only for runs that are normal and independent.
+_RUNS_MARGIN = 1.15
 # Powers of 1/df in the 97.5% point of Student's t. The last is fitted to be exact at df = 1.
 _T_SERIES = (1.960, 2.372, 2.823, 2.556, 1.590, 1.405)
 
@@ -29,7 +31,8 @@ def student_t(df: float) -> float:
 
 def between_runs(base: Sequence[float], head: Sequence[float]) -> float:
     """From at least two runs a side."""
-    return between_means(*([value / fmean(side) for value in side] for side in (base, head)))
+    relative = ([value / fmean(side) for value in side] for side in (base, head))
+    return _RUNS_MARGIN * between_means(*relative)
 
 
 def between_means(base: Sequence[float], head: Sequence[float]) -> float:

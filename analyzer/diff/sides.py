@@ -1,6 +1,7 @@
 """Finds the runs that one argument of a diff names."""
 
 import os
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from traceml.analyzer.database import StepRange
 from traceml.analyzer.diff import stored
 from traceml.analyzer.diff.comparison import Experiment
 from traceml.analyzer.folder import children, fetched, is_run, open_folder
+from traceml.analyzer.importers import import_run
 from traceml.analyzer.importers.files import Kind, is_importable, kind_of
 from traceml.analyzer.render.terminal import progress
 from traceml.analyzer.result import Summary
@@ -32,7 +34,9 @@ def load_side(source: str | os.PathLike[str], steps: str | None) -> Experiment:
             runs.append(_load(repeat, steps, notes))
             advance(len(runs) / len(repeats))
     if _are_ranks(runs):
-        return Experiment(path, (_analyzed(path, steps),))
+        with fetched(path) as local, tempfile.TemporaryDirectory(prefix="traceml-") as scratch:
+            import_run([local], Path(scratch, "run"))
+            return Experiment(path, (_analyzed(Path(scratch, "run"), steps, path),))
     if len(repeats) > 1 and (rest := [_last(child) for child in inside if child not in repeats]):
         named = ", ".join(rest[:_MOST_NAMED]) + (" and more" if rest[_MOST_NAMED:] else "")
         notes.append(f"Not taken as repeats in {path}: {named}.")
@@ -96,10 +100,7 @@ def _repeats(path: str, inside: Sequence[str]) -> list[str]:
 
 
 def _is_stored(file: Path) -> bool:
-    """Whether a file among repeats is a summary, and not a manifest or an earlier diff."""
-    if file.suffix != ".json" or is_importable(file) or not stored.has_schema(file):
-        return False
-    return not stored.is_diff(file) and b'"step_time"' in file.read_bytes()
+    return file.suffix == ".json" and not is_importable(file) and stored.describes_a_run(file)
 
 
 def _is_job(folder: str) -> bool:

@@ -19,13 +19,24 @@ from traceml.errors import TraceMLError
 # A thousand times the size of a real summary.
 _MOST_BYTES = 64 * 2**20
 _SCHEMA_KEY = re.compile(r'\s*\{.*"schema(_version)?"\s*:', re.DOTALL)
+_DIAGNOSIS_KEY = re.compile(r'"(verdict|primary_diagnosis)"\s*:\s*\{')
 _REMAKE = "Write one with: traceml analyze RUN -o final_summary.json"
 
 
 def has_schema(path: Path) -> bool:
     """Whether a file starts like a summary or another of our JSON results."""
+    return bool(_SCHEMA_KEY.match(_start(path)))
+
+
+def describes_a_run(path: Path) -> bool:
+    """Whether a file is a summary, whole or not, and no manifest or earlier diff."""
+    start = _start(path)
+    return not start.strip() or bool(_SCHEMA_KEY.match(start) and _DIAGNOSIS_KEY.search(start))
+
+
+def _start(path: Path) -> str:
     head = head_bytes(path)
-    return bool(_SCHEMA_KEY.match(head.decode(encoding_of(head), errors="replace")))
+    return head.decode(encoding_of(head), errors="replace").lstrip("\ufeff")
 
 
 def read_summary(path: Path, name: str) -> Summary:
@@ -56,11 +67,6 @@ def read_summary(path: Path, name: str) -> Summary:
     if not all(0 <= ms < math.inf for ms in figures) or any(b.steps < 1 for b in time.blocks):
         raise TraceMLError(f"{name} holds impossible step times or counts. {_REMAKE}")
     return summary
-
-
-def is_diff(path: Path) -> bool:
-    """Whether a file is the output of an earlier diff, as may lie among the repeats."""
-    return re.search(rb'"verdict"\s*:\s*"', head_bytes(path)) is not None
 
 
 def within(summary: Summary, wanted: StepRange, name: str) -> Summary:

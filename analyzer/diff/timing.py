@@ -224,11 +224,11 @@ def _slices(runs: Runs, without: set[str]) -> list[float]:
 
 
 def _rescheduled(base: Runs, head: Runs) -> set[str]:
-    """Scheduled phases, and those with a periodic finding, that grew or shrank by a multiple."""
+    """Phases that grew or shrank by a multiple, on a schedule or in a pattern that was found."""
     findings = [finding for run in (*base, *head) for finding in run.summary.findings]
-    periodic = [finding.phase for finding in findings if finding.period_steps and finding.phase]
+    patterned = [f.phase for f in findings if f.phase and (f.period_steps or f.onset_step)]
     changed = set()
-    for phase in (*_SCHEDULED, *periodic):
+    for phase in (*_SCHEDULED, *patterned):
         less, more = sorted((mean_ms(base, phase), mean_ms(head, phase)))
         if more > _SCHEDULED_FACTOR * less and all(phase in run.times for run in (*base, *head)):
             changed.add(phase)

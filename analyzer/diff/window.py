@@ -1,10 +1,12 @@
 """Picks the steps to compare, and measures each run over them."""
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate
+from operator import mul
 
-from traceml.analyzer.result import Block, Summary
+from traceml.analyzer.result import Summary
 
 Window = tuple[int, int]  # from the first step up to, but not including, the second
 Times = dict[str, float]  # mean milliseconds of "wall" and of each measured phase
@@ -60,23 +62,28 @@ def _measure(summary: Summary, window: Window, count: int) -> Measured:
         phases = {name: phase.mean_ms for name, phase in time.phases.items()}
         return Measured(summary, time.steps, {"wall": time.mean_ms or 0.0, **phases}, ())
     edges = [start + (end - start) * index // count for index in range(count + 1)]
-    slices = tuple(_means(summary, piece) for piece in pairwise(edges))
-    return Measured(summary, end - start, _means(summary, window), slices)
+    totals = _running_totals(summary, edges)
+
+    def means(first: int, last: int) -> Times:
+        steps = edges[last] - edges[first]
+        return {name: (ms[last] - ms[first]) / steps for name, ms in totals.items()}
+
+    slices = tuple(means(index, index + 1) for index in range(count))
+    return Measured(summary, end - start, means(0, count), slices)
 
 
-def _means(summary: Summary, window: Window) -> Times:
-    times = dict.fromkeys(["wall", *summary.step_time.phases], 0.0)
-    for block, steps in _overlaps(summary.step_time.blocks, window):
-        weight = steps / (window[1] - window[0])
-        times["wall"] += weight * block.wall_ms
-        for name in summary.step_time.phases:
-            times[name] += weight * block.phases_ms.get(name, 0.0)
-    return times
-
-
-def _overlaps(blocks: Sequence[Block], window: Window) -> Iterator[tuple[Block, int]]:
-    start = blocks[0].first_step
-    for block in blocks:
-        if (steps := min(start + block.steps, window[1]) - max(start, window[0])) > 0:
-            yield block, steps
-        start += block.steps
+def _running_totals(summary: Summary, edges: Sequence[int]) -> dict[str, list[float]]:
+    """For each timing, the time spent before each edge. A block's steps count as equal."""
+    blocks = summary.step_time.blocks
+    counts = [block.steps for block in blocks]
+    starts = list(accumulate(counts[:-1], initial=blocks[0].first_step))
+    inside = [bisect_right(starts, edge) - 1 for edge in edges]
+    totals = {}
+    for name in ("wall", *summary.step_time.phases):
+        means = [b.wall_ms if name == "wall" else b.phases_ms.get(name, 0.0) for b in blocks]
+        before = list(accumulate(map(mul, means, counts), initial=0.0))
+        totals[name] = [
+            before[index] + (edge - starts[index]) * means[index]
+            for edge, index in zip(edges, inside, strict=True)
+        ]
+    return totals

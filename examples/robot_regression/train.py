@@ -1,0 +1,69 @@
+"""Behaviour cloning for a robot arm: predict the next 16 actions from the arm's state.
+
+Without --fixed, the dataset converts the whole action column for every sample and then takes 16
+rows of it. Four workers hide that for three fetches out of four.
+"""
+
+import argparse
+import os
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, RandomSampler
+
+JOINTS, HORIZON, FRAMES, BATCH = 7, 16, 6000, 32
+
+
+class Demonstrations(Dataset):
+    def __init__(self, fixed):
+        time = np.arange(FRAMES + 1)[:, None] / 50
+        angles = np.sin(time * np.linspace(0.5, 2, JOINTS))
+        actions = 50 * np.diff(angles, axis=0)
+        self.frames = pa.table({"state": angles[:-1].tolist(), "action": actions.tolist()})
+        self.fixed = fixed
+
+    def __len__(self):
+        return FRAMES - HORIZON
+
+    def __getitem__(self, index):
+        if self.fixed:
+            actions = self.frames["action"][index : index + HORIZON].to_pylist()
+        else:
+            actions = self.frames["action"].to_pylist()[index : index + HORIZON]
+        return torch.tensor(self.frames["state"][index].as_py()), torch.tensor(actions).flatten()
+
+
+def yield_to_trainer(worker):
+    # The trainer stands in for a GPU, which loader workers could not slow down.
+    os.nice(19)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fixed", action="store_true")
+    parser.add_argument("--steps", type=int, default=80)
+    options = parser.parse_args()
+
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    data = Demonstrations(options.fixed)
+    sampler = RandomSampler(data, num_samples=options.steps * BATCH)
+    loader = DataLoader(
+        data, BATCH, sampler=sampler, num_workers=4, worker_init_fn=yield_to_trainer
+    )
+    hidden = [layer for _ in range(4) for layer in (nn.Linear(1024, 1024), nn.ReLU())]
+    policy = nn.Sequential(nn.Linear(JOINTS, 1024), *hidden, nn.Linear(1024, HORIZON * JOINTS))
+    optimizer = torch.optim.SGD(policy.parameters(), lr=0.05)
+
+    for states, actions in loader:
+        loss = nn.functional.mse_loss(policy(states), actions)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    print(f"final loss {loss.item():.4f}")
+
+
+if __name__ == "__main__":
+    main()
