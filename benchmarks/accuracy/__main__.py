@@ -1,0 +1,56 @@
+"""How often the verdict is right, on real training jobs with planted faults and on healthy ones.
+
+    python -m benchmarks.accuracy record FOLDER
+    python -m benchmarks.accuracy record FOLDER --peer-python OTHER_VENV/bin/python
+    python -m benchmarks.accuracy score FOLDER
+
+`record` runs each job of cases.py under `traceml run`, with no line of instrumentation, and resumes
+where it stopped. Faults are real work, but for sleeps that stand for storage, a network, or the
+devices of four ranks. Right after a faulty job, the same job runs without the fault; the ratio of
+their mean steps, by the job's own stopwatch, is the measured speed-up. For a group or a rotating
+straggler the fix spreads the same work evenly. Leave the machine idle meanwhile.
+
+A run is right when the verdict has the planted status, cause and ranks, a second fault is among
+the warnings, and a healthy job has no warning. Speed-ups are scored on the runs that are right.
+MEMORY PRESSURE is not planted, since that would take most of the host's memory.
+
+traceml-ai gets `init(mode="auto")` and `trace_step` around the whole body of the loop, so that it
+sees the logging, validation and checkpoints too. It names no causes, so it is scored on status and
+rank, through PEER_STATUSES in score.py. Its primary diagnosis counts, but memory growth, contention
+and second faults count from any section, and a run that it marks as failed counts as a crash. Only
+its primary diagnosis can count against it on a healthy job.
+"""
+
+import argparse
+from fnmatch import fnmatch
+from pathlib import Path
+
+from benchmarks.accuracy.cases import CASES
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("stage", choices=["record", "score"])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--cases", nargs="+", default=["*"], help="names or patterns: 'rank_*'")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--peer-python", type=Path, help="record traceml-ai, installed for this")
+    parser.add_argument("--verbose", action="store_true", help="list every run, not only misses")
+    options = parser.parse_args()
+    cases = [case for case in CASES.values() if any(fnmatch(case.name, p) for p in options.cases)]
+    if not cases:
+        parser.error(f"no such case; they are {', '.join(CASES)}")
+    if options.stage == "record":
+        from benchmarks.accuracy.record import record
+
+        record(options.folder, cases, list(range(1, options.repeats + 1)), options.peer_python)
+    else:
+        from benchmarks.accuracy.score import score
+
+        score(options.folder, cases, options.verbose)
+
+
+if __name__ == "__main__":
+    main()
