@@ -74,6 +74,12 @@ def _command(ctx: typer.Context, script: str | None) -> list[str]:
     return [sys.executable, script, *(tail[1:] if tail[:1] == ["--"] else tail)]
 
 
+def _folder(given: str | None) -> Path | None:
+    if given and "://" in given:
+        raise TraceMLError(f"{given} is a URL. Record to a folder, and copy it there afterwards.")
+    return Path(given) if given else None
+
+
 def _tags(pairs: list[str]) -> dict[str, str]:
     for pair in pairs:
         if pair.find("=") < 1:
@@ -90,7 +96,7 @@ def _job_command(recorder: str, help_text: str) -> Callable[..., None]:
             str | None, typer.Argument(metavar="SCRIPT", help="The Python script to run.")
         ] = None,
         run_dir: Annotated[
-            Path | None,
+            str | None,
             typer.Option(
                 metavar="DIR",
                 help="Record into DIR; a run already there gets a new attempt. "
@@ -117,13 +123,12 @@ def _job_command(recorder: str, help_text: str) -> Callable[..., None]:
     ) -> None:
         from traceml.launcher.launch import Job, launch
 
-        inherited = os.environ.get("TRACEML_RUN_DIR")
         job = Job(
             command=_command(ctx, script),
             recorder=recorder,
             view=mode or (View.cli if os.isatty(1) and os.isatty(2) else View.summary),
             workers=nproc_per_node,
-            run_dir=run_dir or (Path(inherited) if inherited else None),
+            run_dir=_folder(run_dir or os.environ.get("TRACEML_RUN_DIR")),
             tags=_tags(tag or []),
             disabled=disable_traceml or os.environ.get("TRACEML_DISABLED") == "1",
         )

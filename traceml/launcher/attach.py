@@ -1,4 +1,4 @@
-"""What the bootstrap does inside a job's process, once it has imported torch or a framework."""
+"""What the bootstrap does inside a job's process, once it has imported torch."""
 
 import os
 import sys
@@ -20,12 +20,16 @@ _AGENTS = {
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 
-def on_import(module: str) -> None:
+def attach_recorder() -> None:
     watching = os.environ.get("_TRACEML_MODE") == "watch"
-    if module == "torch" and (not watching or _claim_rank()):
-        from traceml.recorder.session import attach
+    if watching and not _claim_rank():
+        return
+    from traceml.integrations._hooks import hook_frameworks
+    from traceml.recorder import session
 
-        attach()
+    session.attach()
+    if session.ensure() is not None:
+        hook_frameworks()
 
 
 def _claim_rank() -> bool:

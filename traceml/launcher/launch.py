@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -17,12 +16,19 @@ from pathlib import Path
 from typing import TypeVar
 
 from traceml.launcher.processes import handling_signals, run_processes, worker_environments
+from traceml.recorder.attempts import default_run_dir
+from traceml.recorder.identity import identify
 from traceml.trace.layout import LaunchInfo, write_info
 
 BOOTSTRAP = Path(__file__).with_name("bootstrap")
-RUNS_FOLDER = Path("traceml_runs")
 # A file system that takes longer than this over one small file is hung.
 _FOLDER_TIMEOUT_S = 20.0
+# From its first line on, Ctrl-C or a reader that has left ends the report without a traceback.
+_REPORT = (
+    "import signal, sys; "
+    "signal.signal(signal.SIGINT, signal.SIG_DFL); signal.signal(signal.SIGPIPE, signal.SIG_DFL); "
+    "from traceml.launcher.report import main; main(*sys.argv[1:])"
+)
 
 T = TypeVar("T")
 
@@ -73,7 +79,9 @@ def _recorder_environment(job: Job, run_dir: Path, launch_id: str) -> dict[str, 
 
 
 def _open_run(job: Job, info: LaunchInfo) -> Path:
-    return _write_launch((job.run_dir or _new_run_dir(job.command)).absolute(), info)
+    # Under `srun traceml run`, each task's launcher arrives at the same default.
+    run_dir = job.run_dir or default_run_dir(Path.cwd(), _job_name(job.command), identify())
+    return _write_launch(Path(os.path.expanduser(run_dir)).absolute(), info)
 
 
 def _write_launch(run_dir: Path, info: LaunchInfo) -> Path:
@@ -81,27 +89,11 @@ def _write_launch(run_dir: Path, info: LaunchInfo) -> Path:
     return run_dir
 
 
-def _new_run_dir(command: Sequence[str]) -> Path:
-    """A directory that no other job has, even one started in the same second."""
-    RUNS_FOLDER.mkdir(exist_ok=True)
-    name = f"{_job_name(command)}-{time.strftime('%Y%m%d-%H%M%S')}"
-    suffixes = (f"-{number}" for number in itertools.count(2))
-    path = RUNS_FOLDER / name
-    while True:
-        try:
-            path.mkdir()
-        except FileExistsError:
-            path = RUNS_FOLDER / (name + next(suffixes))
-        else:
-            return path
-
-
 def _job_name(command: Sequence[str]) -> str:
     """The script in a command, or else its `-m` module, or else its program."""
     scripts = [Path(word).stem for word in command if word.endswith((".py", ".sh"))]
     modules = [word for flag, word in itertools.pairwise(command) if flag == "-m"]
-    name = [*scripts, *modules, Path(command[0]).name][0]
-    return re.sub(r"[^\w.-]+", "_", name)[:80]
+    return next(iter(scripts + modules), Path(command[0]).name)
 
 
 def _on_disk(work: Callable[[], T], otherwise: str) -> T | None:
@@ -155,7 +147,7 @@ def _guarded(what: str) -> Iterator[None]:
 
 def _report(run_dir: Path, launch_id: str) -> None:
     """In a process of its own, so that not even running out of memory costs the job's exit code."""
-    command = [sys.executable, "-P", "-m", "traceml.launcher.report", str(run_dir), launch_id]
+    command = [sys.executable, "-P", "-c", _REPORT, str(run_dir), launch_id]
     try:
         with (
             subprocess.Popen(command, stdin=subprocess.DEVNULL) as process,

@@ -1,11 +1,9 @@
-"""The end of a launch: seal what it left, write the summary files and print the card.
+"""Runs in a child of the launcher, at the end: seals, writes the summary and prints the card."""
 
-Run as `python -m traceml.launcher.report RUN_DIR LAUNCH_ID`.
-"""
-
+import io
 import json
-import signal
 import sys
+import time
 from pathlib import Path
 
 from traceml.analyzer.analysis import Analysis, analyze
@@ -14,55 +12,67 @@ from traceml.analyzer.render.report import render
 from traceml.analyzer.render.terminal import wants_colour
 from traceml.errors import TraceMLError
 from traceml.trace.layout import (
-    JOURNAL_DIR,
     LAUNCHES_DIR,
     RANKS_DIR,
     SUMMARY_JSON,
     SUMMARY_TEXT,
+    RankInfo,
     write_text,
 )
+from traceml.trace.liveness import read_info
+from traceml.trace.seal import seal_run
 
 _NOTHING_RECORDED = (
-    "no process of this job {did}, so nothing was recorded. If one should have, check that its "
-    "Python has TraceML installed, keeps PYTHONPATH and runs without -E, -I or -S."
+    "no process of this job trained with PyTorch, so nothing was recorded. If one did, check that "
+    "its Python has TraceML installed, keeps PYTHONPATH and runs without -E, -I or -S."
 )
+# The nodes of a job end at about the same time, and each one's card should show all of them.
+_OTHER_NODES_S = 3.0
+_POLL_S = 0.25
 # Each pass after the first means that yet another launcher ended during the last one.
 _MOST_PASSES = 5
 
 
-def report(run_dir: Path, launch: str) -> None:
-    launches = _launch_of_each_rank(run_dir)
-    if launch not in launches:
-        exit_code = json.loads((run_dir / LAUNCHES_DIR / f"{launch}.json").read_text())["exit_code"]
-        if exit_code == 0:
-            _warn(_NOTHING_RECORDED.format(did="trained with PyTorch"))
-        else:
-            _warn("the job ended before it began to train.")
-        if launches:
-            return  # The card would describe an earlier attempt.
-    _seal(run_dir, launch)
+def main(run_dir: str, launch: str) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        _report(Path(run_dir), launch)
+    except (OSError, TraceMLError) as error:
+        _warn(f"no summary: {error}")
+
+
+def _report(run_dir: Path, launch: str) -> None:
+    try:
+        seal_run(run_dir, launch=launch)
+    except OSError as error:
+        _warn(f"could not seal the run ({error}). It can still be analyzed.")
+    ranks = _ranks(run_dir)
+    own = [info for info in ranks if info.launch == launch]
+    if own:
+        _await_other_nodes(run_dir, ranks, max(info.attempt for info in own))
+    else:
+        code = json.loads((run_dir / LAUNCHES_DIR / f"{launch}.json").read_bytes())["exit_code"]
+        _warn("the job ended before it began to train." if code else _NOTHING_RECORDED)
+        if ranks or not code:
+            return  # A summary would describe an earlier attempt, or nothing.
     analysis = _write_summary(run_dir)
-    if launch in launches:
+    if own:
         sys.stdout.write("\n" + render(analysis, "text", wants_colour(sys.stdout)))
 
 
-def _launch_of_each_rank(run_dir: Path) -> list[str | None]:
-    launches = []
-    for path in (run_dir / RANKS_DIR).glob("*.json"):
-        try:
-            launches.append(json.loads(path.read_bytes()).get("launch"))
-        except (OSError, ValueError):
-            launches.append(None)
-    return launches
+def _ranks(run_dir: Path) -> list[RankInfo]:
+    return [info for path in (run_dir / RANKS_DIR).glob("*.json") if (info := read_info(path))]
 
 
-def _seal(run_dir: Path, launch: str) -> None:
-    from traceml.trace.seal import seal_run
+def _await_other_nodes(run_dir: Path, ranks: list[RankInfo], attempt: int) -> None:
+    def is_running(info: RankInfo) -> bool:
+        return (read_info(run_dir / info.path) or info).state == "running"
 
-    try:
-        seal_run(run_dir, launch=launch)
-    except (OSError, TraceMLError) as error:
-        _warn(f"could not seal {run_dir / JOURNAL_DIR} ({error}). It can still be analyzed.")
+    deadline = time.monotonic() + _OTHER_NODES_S
+    for info in ranks:
+        while info.attempt == attempt and time.monotonic() < deadline and is_running(info):
+            time.sleep(_POLL_S)
 
 
 def _write_summary(run_dir: Path) -> Analysis:
@@ -87,13 +97,3 @@ def _launch_files(run_dir: Path) -> set[bytes]:
 
 def _warn(message: str) -> None:
     print(f"traceml: {printable(message, newlines=True)}", file=sys.stderr)
-
-
-if __name__ == "__main__":
-    # Ctrl-C, or a reader that has left, ends the report without a traceback.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    try:
-        report(Path(sys.argv[1]), sys.argv[2])
-    except TraceMLError as error:
-        _warn(str(error))

@@ -11,59 +11,51 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# traceml/launcher/attach.py says what happens once each of these is imported.
-AWAITED = (
-    "torch",
-    "accelerate.accelerator",
-    "transformers.trainer",
-    "lightning.pytorch.trainer.trainer",
-    "pytorch_lightning.trainer.trainer",
-)
+
+def attach() -> None:
+    try:
+        from importlib.util import find_spec
+
+        # Other projects install a `traceml` too, so look before importing it.
+        package = find_spec("traceml")
+        folder = os.path.dirname(package.origin) if package and package.origin else ""
+        if not os.path.isfile(os.path.join(folder, "launcher", "attach.py")):
+            raise ImportError("TraceML is not installed for this interpreter")
+        from traceml.launcher.attach import attach_recorder
+
+        attach_recorder()
+    except Exception as error:  # noqa: BLE001 - this is inside the job's own import statement
+        print(f"traceml: not recording {sys.executable}: {error}.", file=sys.stderr)
 
 
 class ImportWatcher:
-    """A finder that lets the others find each module, and acts once the module has run."""
+    """A finder that lets the others find torch, and attaches the recorder once torch has run."""
 
     def __init__(self) -> None:
-        self.imported = [name for name in AWAITED if name in sys.modules]
         self.running = 0
-        self.finding = ""
+        self.attached = False
+        self._finding = ""
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         # Our own modules are followed too: the recorder cannot start while it is half imported.
-        if name == self.finding or not (name in AWAITED or name.startswith("traceml.")):
+        followed = name == "torch" or name.startswith("traceml.")
+        if self.attached or not followed or name == self._finding or name in sys.modules:
             return None
         from importlib.util import find_spec
 
-        self.finding = name
+        self._finding = name
         try:
-            spec = None if name in sys.modules else find_spec(name)
+            spec = find_spec(name)
         finally:
-            self.finding = ""
+            self._finding = ""
         if spec is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = WatchedLoader(spec.loader, self)
+            spec.loader = WatchedLoader(spec.loader, self)  # type: ignore[assignment]
         return spec
 
-    def announce(self) -> None:
-        while self.imported and not self.running:
-            name = self.imported.pop(0)
-            try:
-                from importlib.util import find_spec
-
-                # Other projects install a `traceml` too, and importing theirs has side effects.
-                package = find_spec("traceml")
-                if not os.path.isfile(
-                    os.path.join(os.path.dirname((package and package.origin) or ""), MARKER)
-                ):
-                    raise ImportError("TraceML is not installed for this interpreter")
-                from traceml.launcher.attach import on_import
-
-                on_import(name)
-            except Exception as error:  # noqa: BLE001 - this is inside the job's import statement
-                self.imported.clear()
-                if self in sys.meta_path:
-                    sys.meta_path.remove(self)
-                print(f"traceml: not recording {sys.executable}: {error}.", file=sys.stderr)
+    def attach_if_ready(self) -> None:
+        if "torch" in sys.modules and not (self.running or self.attached):
+            self.attached = True
+            attach()
 
 
 class WatchedLoader:
@@ -77,16 +69,13 @@ class WatchedLoader:
         return getattr(object.__getattribute__(self, "_loader"), name)
 
     def exec_module(self, module: "Any") -> None:
-        name = module.__spec__.name
         module.__loader__ = module.__spec__.loader = self._loader
         self._watcher.running += 1
         try:
             self._loader.exec_module(module)
         finally:
             self._watcher.running -= 1
-        if name in AWAITED:
-            self._watcher.imported.append(name)
-        self._watcher.announce()
+        self._watcher.attach_if_ready()
 
 
 def run_shadowed_sitecustomize() -> None:
@@ -103,12 +92,10 @@ def run_shadowed_sitecustomize() -> None:
         sys.modules.setdefault("sitecustomize", this)
 
 
-MARKER = os.path.join("launcher", "attach.py")
-
 if __name__ == "sitecustomize":
     try:
         run_shadowed_sitecustomize()
     finally:
         watcher = ImportWatcher()
         sys.meta_path.insert(0, watcher)
-        watcher.announce()
+        watcher.attach_if_ready()
