@@ -5,9 +5,10 @@ import signal
 
 from traceml.analyzer.aggregates import RankState
 from traceml.analyzer.diagnoses.evidence import Evidence, phase_name, sentences
-from traceml.analyzer.diagnoses.hang import UNEVEN_ADVICE, last_attempt, short_of_batches
+from traceml.analyzer.diagnoses.hang import UNEVEN_ADVICE, short_of_batches
 from traceml.analyzer.render.plain import rank_list
 from traceml.analyzer.result import Finding
+from traceml.analyzer.states import last_attempt
 from traceml.trace.layout import Failure
 
 _SQL = (
@@ -24,7 +25,7 @@ _MESSAGE_CHARS = 140
 
 
 def crash(run: Evidence) -> Finding | None:
-    states = last_attempt(run)
+    states = last_attempt(run.data.states)
     code = run.data.exit_code
     if not states and code and _signal(code) not in _REQUESTS:
         why = f"The job {_how(code)} before it began to train."

@@ -1,6 +1,7 @@
 """What every rule starts from: the steady state in a few numbers, and the recorded context."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from traceml.analyzer.diagnoses import thresholds as limits
 from traceml.analyzer.diagnoses.thresholds import Thresholds
 from traceml.analyzer.render.plain import duration, percent
 from traceml.analyzer.result import Finding
+from traceml.analyzer.states import last_attempt
 from traceml.trace.schema import PHASES
 
 COMPUTE = ("forward", "backward", "optimizer")
@@ -73,9 +75,8 @@ class Evidence:
     @property
     def local_ranks(self) -> int:
         """The most ranks on one host in the last attempt."""
-        states = self.data.states
-        hosts = [s.info.host for s in states if s.info.attempt == states[-1].info.attempt]
-        return max(map(hosts.count, set(hosts)), default=1)
+        hosts = Counter(state.info.host for state in last_attempt(self.data.states))
+        return max(hosts.values(), default=1)
 
     def matters(self, ms: float) -> bool:
         """Whether losing `ms` in every step is worth a warning."""
@@ -152,7 +153,9 @@ class Evidence:
         if top == "sync" or not rest:
             return False
         machine = sum(after[phase] for phase in rest) / sum(before[phase] for phase in rest) - 1
-        least = limits.ONE_PHASE_RATIO * max(machine, limits.MIN_CHANGE) * before[top]
+        # A loader has cores of its own to wander on, and the model's phases share one.
+        alone = limits.WANDER_ASLEEP if top in COMPUTE else tolerance
+        least = max(limits.ONE_PHASE_RATIO * machine, alone + max(machine, 0.0)) * before[top]
         return after[top] - before[top] >= max(least, limits.MIN_CHANGE * total)
 
 

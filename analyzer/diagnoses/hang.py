@@ -9,6 +9,7 @@ from traceml.analyzer.diagnoses import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import COMPUTE, Evidence, phase_name, sentences
 from traceml.analyzer.render.plain import duration, rank_list
 from traceml.analyzer.result import Finding
+from traceml.analyzer.states import last_attempt
 from traceml.trace.layout import Heartbeat
 from traceml.trace.schema import PHASES
 
@@ -37,11 +38,6 @@ class _Stuck:
     phase: str | None  # None if its last heartbeat came too early to tell
 
 
-def last_attempt(run: Evidence) -> list[RankState]:
-    states = run.data.states
-    return [state for state in states if state.info.attempt == states[-1].info.attempt]
-
-
 def short_of_batches(states: list[RankState]) -> tuple[tuple[int, ...], str] | None:
     """The ranks that ran to their end while others still had batches, and a sentence on it."""
     going = [s.heartbeat.batches for s in states if s.heartbeat and s.state != "completed"]
@@ -56,7 +52,7 @@ def short_of_batches(states: list[RankState]) -> tuple[tuple[int, ...], str] | N
 
 
 def hang(run: Evidence) -> Finding | None:
-    states = last_attempt(run)
+    states = last_attempt(run.data.states)
     live = [state for state in states if state.state != "completed"]
     if not live or run.source == "watch":
         return None

@@ -1,12 +1,12 @@
-"""Finds where a series of step times jumps, drifts or rises for a while.
+"""Finds where a series of step times jumps, or rises for a while.
 
 This only proposes changes, from the shape of the series. The rule weighs each of them.
 """
 
 import math
 from dataclasses import dataclass
-from itertools import accumulate, groupby
-from statistics import fmean, linear_regression, median
+from itertools import accumulate, pairwise
+from statistics import median
 
 import polars as pl
 
@@ -14,16 +14,17 @@ from traceml.analyzer.diagnoses import thresholds as limits
 from traceml.analyzer.diagnoses.stalls import floor
 
 _MOST_POINTS = 500
-# A level lasts for this much of the run at least, so that a few odd steps make none.
-_SHORTEST_SHARE = 0.01
-# A split has to explain this many variances of the noise, which is never taken as lower than this.
-_SIGNIFICANCE = 12.0
-_LEAST_NOISE = 0.01
-# An edge is a jump if two levels fit it this much better than a slope: close up, or from afar.
-_SHARP_NEAR, _SHARP_FAR = 0.4, 0.7
-_NEAR_POINTS = 12
-# Levels are logarithms. Candidates get some slack, because the floor is not the mean.
+# A level lasts for this many points at least, so that a few odd steps make none.
+_SHORTEST = 6
+# An edge stands out by itself when it is this many times the scatter beside it. A slope has 3.5.
+_CRISP = 6.0
+# In noise, a shape has to leave less than this much of what the next simpler one leaves.
+_JUMP_FITS, _EPISODE_FITS = 0.85, 0.6
+_MOST_SHAPES = 4
+# Points are logarithms. Candidates get some slack, because the floor is not the mean.
 _RISE = 0.8 * math.log1p(limits.MIN_CHANGE)
+# A rise is over when this little of it is left.
+_RECOVERED = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,39 @@ class Change:
     after: range
 
 
-@dataclass(frozen=True)
-class _Level:
-    start: int
-    stop: int
-    value: float
+@dataclass(frozen=True, order=True)
+class _Edge:
+    at: int
+    rise: float
+    reach: int  # points on either side that show it
+
+
+class _Fits:
+    """Least-squares fits to any stretch of the points, in constant time."""
+
+    def __init__(self, points: list[float]) -> None:
+        self.sums = [0.0, *accumulate(points)]
+        self.squares = [0.0, *accumulate(point * point for point in points)]
+        self.moments = [0.0, *accumulate(x * point for x, point in enumerate(points))]
+
+    def mean(self, start: int, stop: int) -> float:
+        return (self.sums[stop] - self.sums[start]) / (stop - start)
+
+    def levels(self, *bounds: int) -> float:
+        """The squared error of one level between each two bounds."""
+        error = self.squares[bounds[-1]] - self.squares[bounds[0]]
+        for start, stop in pairwise(bounds):
+            error -= (self.sums[stop] - self.sums[start]) ** 2 / (stop - start)
+        return max(error, 0.0)
+
+    def line(self, start: int, stop: int) -> float:
+        """The squared error of a straight line."""
+        count, total = stop - start, self.sums[stop] - self.sums[start]
+        moment = self.moments[stop] - self.moments[start] - total * (start + stop - 1) / 2
+        return self.levels(start, stop) - moment**2 / (count * (count**2 - 1) / 12)
+
+    def edge(self, at: int, reach: int) -> _Edge:
+        return _Edge(at, self.mean(at, at + reach) - self.mean(at - reach, at), reach)
 
 
 def find_changes(ms: pl.Series) -> list[Change]:
@@ -52,85 +81,96 @@ def find_changes(ms: pl.Series) -> list[Change]:
     points = smooth.group_by("bin", maintain_order=True).agg(pl.median("point"))["point"].to_list()
     # Two apart, so that alternating short and long steps are no noise.
     jitter = frame.select(value.diff(2).abs().median()).item() or 0.0
-    levels = _split(points, max(jitter / math.sqrt(size), _LEAST_NOISE))
+    found = _crisp_edges(points, jitter / math.sqrt(size))
+    edges = list(found)
+    for _ in range(_MOST_SHAPES):
+        for edge in found:
+            points[edge.at :] = [point - edge.rise for point in points[edge.at :]]
+        edges += (found := _best_shape(points))
+        if not found:
+            break
 
-    def rows(start: int, stop: int) -> range:
-        return range(start * size, min(stop * size, len(ms)))
+    def rows(stretch: range) -> range:
+        return range(stretch.start * size, min(stretch.stop * size, len(ms)))
 
-    # The first few steps are no baseline, and neither is a short dip.
-    first = next((i for i, level in enumerate(levels) if level.stop > 1.5 * limits.STALL_WIDTH), 0)
-    levels = levels[first:]
-    long = [level.value for level in levels if level.stop - level.start >= len(points) / 5]
-    base = min([levels[0].value, *long])
-    lows = list(accumulate((level.value for level in reversed(levels)), min))[::-1]
-    lasting = [max(low, base) for low in lows]
-
-    changes = []
-    for index in range(1, len(levels)):
-        old, new = levels[index - 1], levels[index]
-        rise = new.value - old.value
-        kept = lasting[index] - max(lasting[index - 1], old.value)
-        if rise >= _RISE and kept >= rise / 2 and _is_sharp(points, old, new):
-            changes.append(
-                Change("step_change", rows(old.start, old.stop), rows(new.start, new.stop))
-            )
-    index = 0
-    above = [level.value - low >= _RISE for level, low in zip(levels, lasting, strict=True)]
-    for raised, group in groupby(above):
-        stop = index + len(list(group))
-        if raised and index > 0 and levels[index].value - levels[index - 1].value >= _RISE / 2:
-            before = rows(levels[index - 1].start, levels[index - 1].stop)
-            changes.append(
-                Change("episode", before, rows(levels[index].start, levels[stop - 1].stop))
-            )
-        index = stop
-    return sorted((_sharpen(ms, change, size) for change in changes), key=lambda c: c.after.start)
+    changes = _pair(sorted(edges), len(points))
+    return [_sharpen(ms, Change(c.cause, rows(c.before), rows(c.after)), size) for c in changes]
 
 
-def _split(points: list[float], noise: float) -> list[_Level]:
-    """Constant levels that fit `points`, by splitting each stretch where that helps most."""
-    sums = [0.0, *accumulate(points)]
-    shortest = max(limits.STALL_WIDTH, round(_SHORTEST_SHARE * len(points)))
-    levels, stretches = [], [(0, len(points))]
-    while stretches:
-        start, stop = stretches.pop()
-        count = stop - start
-        mean = (sums[stop] - sums[start]) / count
-        gains = (
-            ((sums[at] - sums[start] - mean * (at - start)) ** 2 / ((at - start) * (stop - at)), at)
-            for at in range(start + shortest, stop - shortest + 1)
-        )
-        gain, at = max(gains, default=(0.0, start))
-        if gain * count > _SIGNIFICANCE * noise**2:
-            stretches += [(at, stop), (start, at)]
+def _crisp_edges(points: list[float], noise: float) -> list[_Edge]:
+    fits, edges = _Fits(points), []
+    for at in range(_SHORTEST, len(points) - _SHORTEST + 1):
+        edge = fits.edge(at, _SHORTEST)
+        if abs(edge.rise) >= max(_RISE, _CRISP * noise):
+            error = fits.levels(at - _SHORTEST, at, at + _SHORTEST)
+            if abs(edge.rise) >= _CRISP * math.sqrt(error / (2 * _SHORTEST)):
+                edges.append(edge)
+    return edges
+
+
+def _best_shape(points: list[float]) -> list[_Edge]:
+    """The edges of the one jump or episode that explains the points better than a slope does."""
+    fits, count = _Fits(points), len(points)
+    places = range(_SHORTEST, count - _SHORTEST + 1)
+    jump_error, at = min((fits.levels(0, at, count), at) for at in places)
+    start, stop = _highest_stretch(points)
+    if start in places and stop in places and stop - start >= _SHORTEST:
+        rise = fits.mean(start, stop) - fits.mean(0, start)
+        fall = fits.mean(stop, count) - fits.mean(start, stop)
+        simpler = min(jump_error, fits.line(0, count))
+        if rise >= _RISE and fits.levels(0, start, stop, count) < _EPISODE_FITS * simpler:
+            return [_Edge(start, rise, start), _Edge(stop, fall, count - stop)]
+    reach = min(at, count - at)
+    edge, around = fits.edge(at, reach), (at - reach, at, at + reach)
+    sharp = fits.levels(*around) < _JUMP_FITS * fits.line(at - reach, at + reach)
+    return [edge] if sharp and abs(edge.rise) >= _RISE else []
+
+
+def _highest_stretch(points: list[float]) -> tuple[int, int]:
+    ordered = sorted(points)
+    halfway = (ordered[len(points) // 4] + ordered[-_SHORTEST]) / 2
+    best, start, total = (0.0, 0, 0), 0, 0.0
+    for index, point in enumerate(points):
+        total += point - halfway
+        if total <= 0:
+            start, total = index + 1, 0.0
+        best = max(best, (total, start, index + 1))
+    return best[1:]
+
+
+def _pair(edges: list[_Edge], count: int) -> list[Change]:
+    """Tell the rises that last from those that fall again."""
+    changes, done, dip = [], 0, 0.0
+    bounds = [0, *(edge.at for edge in edges), count]
+    for index, edge in enumerate(edges):
+        previous, following = bounds[index], bounds[index + 2]
+        if edge.at <= done or edge.at in (previous, following):
+            continue
+        # The end of a short fast spell is no slowdown.
+        rise = edge.rise + (dip if edge.at - previous < count / 5 else 0.0)
+        dip = min(edge.rise, 0.0)
+        if rise < _RISE:
+            continue
+        before = range(max(edge.at - edge.reach, previous), edge.at)
+        left = accumulate(later.rise for later in edges[index:])
+        ends = (e.at for e, up in zip(edges[index:], left, strict=True) if up < _RECOVERED * rise)
+        if end := next(ends, None):
+            changes.append(Change("episode", before, range(edge.at, end)))
+            done = end
         else:
-            levels.append(_Level(start, stop, median(points[start:stop])))
-    return levels
-
-
-def _is_sharp(points: list[float], old: _Level, new: _Level) -> bool:
-    at = new.start
-    near = min(_NEAR_POINTS, at, len(points) - at)
-    far = min(old.stop - old.start, new.stop - new.start)
-    for reach, ratio in ((near, _SHARP_NEAR), (far, _SHARP_FAR if far > 2 * near else 0.0)):
-        before, after = points[at - reach : at], points[at : at + reach]
-        means = fmean(before), fmean(after)
-        steps = sum((p - means[0]) ** 2 for p in before) + sum((p - means[1]) ** 2 for p in after)
-        slope, offset = linear_regression(range(2 * reach), before + after)
-        line = sum((p - offset - slope * x) ** 2 for x, p in enumerate(before + after))
-        if steps < ratio * line and means[1] - means[0] >= (new.value - old.value) / 2:
-            return True
-    return False
+            after = range(edge.at, min(edge.at + edge.reach, following))
+            changes.append(Change("step_change", before, after))
+    return changes
 
 
 def _sharpen(ms: pl.Series, change: Change, size: int) -> Change:
     """Move a change's onset to the very row, which smoothing and binning have blurred."""
     before, after = change.before, change.after
     low, high = (median(ms[rows.start : rows.stop : size]) for rows in (before, after))
-    start = max(after.start - size - 2, before.start + 1)
-    near = ms[start : min(after.start + size + 2, after.stop - 1)]
     if high <= low:
         return change
+    start = max(after.start - size - 3, before.start + 1)
+    near = ms[start : min(after.start + size + 3, after.stop - 1)]
     sums = [0.0, *accumulate(min(max(value, low), high) - (low + high) / 2 for value in near)]
     onset = start + min(range(len(sums)), key=lambda i: (sums[i], abs(start + i - after.start)))
     return Change(change.cause, range(before.start, onset), range(onset, after.stop))

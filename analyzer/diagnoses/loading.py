@@ -30,13 +30,13 @@ def input_bound(run: Evidence, budget: Budget) -> Iterator[Finding]:
         stalls = Stalls(0, 0.0, None)
     if not stalls.period and stalls.count > limits.STALL_MOST_STEPS * len(steps):
         stalls = Stalls(0, 0.0, None)
-    total = budget.has("input") - stalls.hiccup_ms / run.steps
+    total = budget.has("input") - stalls.hiccup_ms(run) / run.steps
     if not run.matters(total):
         return
     # A stall on any rank holds up all of them, so it costs more than its mean over the ranks.
     scale = max(budget.has("input") / run.mean["input"], 1) / len(steps)
     costs = {"epoch_start": min(epochs.total_ms * scale, total)}
-    recurring = (stalls.total_ms - stalls.hiccup_ms) * scale
+    recurring = (stalls.total_ms - stalls.hiccup_ms(run)) * scale
     costs["recurring_stalls"] = min(recurring, total - costs["epoch_start"])
     costs["slow_fetch"] = total - sum(costs.values())
     main = max(costs, key=costs.__getitem__)

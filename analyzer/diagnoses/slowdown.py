@@ -16,6 +16,7 @@ from traceml.analyzer.diagnoses.evidence import (
     sentences,
 )
 from traceml.analyzer.diagnoses.levels import Change, find_changes
+from traceml.analyzer.diagnoses.stalls import floor
 from traceml.analyzer.render.plain import duration, percent, plural
 from traceml.analyzer.result import Finding
 
@@ -46,7 +47,10 @@ def slowdown(run: Evidence, budget: Budget) -> Iterator[Finding]:
     if len(run.data.series) < limits.MIN_DRIFT_STEPS:
         return
     rows = _rows(run, budget)
-    changes = [(c, g) for c in find_changes(rows["ms"]) if (g := _growth(run, rows, c))]
+    if mover := _lone_mover(run, rows):
+        # What the other phases did meanwhile was the machine, and would only blur the shape.
+        rows = rows.with_columns(ms=pl.col(mover) + (pl.col("ms") - pl.col(mover)).mean())
+    changes = [(c, g) for c in find_changes(rows["ms"]) if (g := _growth(run, rows, c, mover))]
     jumps = [(c, g) for c, g in changes if c.cause == "step_change"]
     episodes = [(c, g) for c, g in changes if c.cause == "episode"]
     found = []
@@ -57,7 +61,7 @@ def slowdown(run: Evidence, budget: Budget) -> Iterator[Finding]:
         costs = [growth.extra_ms * len(change.after) / len(rows) for change, growth in episodes]
         if sum(costs) >= min(limits.MIN_EPISODE_SHARE, run.thresholds.warning) * run.wall_ms:
             found.append((*episodes[costs.index(max(costs))], sum(costs), len(episodes)))
-    if drift := _drift(run, rows, changes):
+    if drift := _drift(run, rows, changes, mover):
         found.append((*drift, 1))
     for change, growth, ms, times in found:
         if run.wanders and not run.matters(ms):
@@ -92,6 +96,24 @@ def _rows(run: Evidence, budget: Budget) -> pl.DataFrame:
     )
 
 
+def _lone_mover(run: Evidence, rows: pl.DataFrame) -> str | None:
+    """On a machine whose speed wanders, the phase whose level moves far more than compute's."""
+    phases = [phase for phase in run.mean if phase in rows.columns]
+    if not run.wanders or len(phases) < 2:
+        return None
+    floors = rows.select(floor(pl.col(phases)))
+    lows, highs = (floors.quantile(at).row(0, named=True) for at in (0.05, 0.95))
+    moves = {p: highs[p] - lows[p] for p in phases}
+    felt = [p for p in phases if moves[p] >= limits.MIN_CHANGE * sum(lows.values())]
+    top = max(felt, key=lambda p: moves[p] / max(lows[p], 1e-6), default=None)
+    rest = [phase for phase in phases if phase in COMPUTE and phase != top]
+    if top is None or top == "sync" or not rest:
+        return None
+    machine = sum(moves[p] for p in rest) / max(sum(lows[p] for p in rest), 1e-6)
+    largest = 2 * moves[top] >= max(moves.values())
+    return top if largest and moves[top] >= limits.ONE_PHASE_RATIO * machine * lows[top] else None
+
+
 def _typical(rows: pl.DataFrame, stretch: range) -> dict[str, float]:
     """Means over a stretch, without its slowest tenth."""
     ms = pl.col("ms")
@@ -100,7 +122,7 @@ def _typical(rows: pl.DataFrame, stretch: range) -> dict[str, float]:
     return {name: value or 0.0 for name, value in means.items()}
 
 
-def _growth(run: Evidence, rows: pl.DataFrame, change: Change) -> _Growth | None:
+def _growth(run: Evidence, rows: pl.DataFrame, change: Change, mover: str | None) -> _Growth | None:
     """How much slower the steps got, or None if that is too little, or no loss at all."""
     before, after = _typical(rows, change.before), _typical(rows, change.after)
     old, new = before.pop("ms"), after.pop("ms")
@@ -115,10 +137,8 @@ def _growth(run: Evidence, rows: pl.DataFrame, change: Change) -> _Growth | None
     ):
         return None
     grown = {phase: after[phase] - due[phase] for phase in due if after[phase] > due[phase]}
-    top = max(grown, key=grown.__getitem__, default=None)
-    if run.wanders and top is not None and top not in COMPUTE and 2 * grown[top] > extra:
-        # What compute did meanwhile was the machine.
-        extra, grown = grown[top], {top: grown[top]}
+    if mover is not None:
+        grown = {mover: grown[mover]} if mover in grown else {}
     return _Growth(old, new, extra, grown)
 
 
@@ -132,7 +152,7 @@ def _uncertainty(rows: pl.DataFrame, change: Change) -> float:
 
 
 def _drift(
-    run: Evidence, rows: pl.DataFrame, changes: list[tuple[Change, _Growth]]
+    run: Evidence, rows: pl.DataFrame, changes: list[tuple[Change, _Growth]], mover: str | None
 ) -> tuple[Change, _Growth, float] | None:
     """The rise from start to end that remains once jumps and episodes are taken out."""
     index = pl.int_range(pl.len())
@@ -144,7 +164,7 @@ def _drift(
     count = len(rows)
     edge = max(count // 12, limits.STALL_WIDTH)
     change = Change("gradual", range(edge), range(count - edge, count))
-    growth = _growth(run, rows, change)
+    growth = _growth(run, rows, change, mover)
     if growth is None:
         return None
     parts = [range(count * part // 8, count * (part + 1) // 8) for part in range(8)]

@@ -8,6 +8,7 @@ from itertools import pairwise
 import polars as pl
 
 from traceml.analyzer.diagnoses import thresholds as limits
+from traceml.analyzer.diagnoses.evidence import Evidence
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,10 @@ class Stalls:
     def mean_ms(self) -> float:
         return self.total_ms / max(self.count, 1)
 
-    @property
-    def hiccup_ms(self) -> float:
-        """Their time, if they are one short pause and so no evidence of anything."""
-        return self.total_ms if self.count == 1 and self.total_ms < limits.HICCUP_MS else 0.0
+    def hiccup_ms(self, run: Evidence) -> float:
+        """Their time, if they are one short pause such as a busy machine makes by chance."""
+        small = min(limits.HICCUP_MS, run.thresholds.critical * run.wall_ms * run.steps)
+        return self.total_ms if run.wanders and self.count == 1 and self.total_ms < small else 0.0
 
 
 def floor(values: pl.Expr) -> pl.Expr:

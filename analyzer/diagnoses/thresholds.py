@@ -20,7 +20,7 @@ WANDER_BETWEEN_RANKS = 0.45
 # ...or by this much in a job that mostly sleeps,
 WANDER_ASLEEP = 0.30
 # ...unless one phase grew this many times as much as the rest, which wander cannot do.
-ONE_PHASE_RATIO = 3.0
+ONE_PHASE_RATIO = 2.0
 
 # Stalls. A burst of this many steps is a level of its own, and no longer a stall.
 STALL_WIDTH = 5

@@ -46,7 +46,7 @@ def named_waits(run: Evidence, budget: Budget) -> Iterator[Finding]:
         if not run.matters(ms):
             continue
         stalls = find_stalls(run.data.detail, pl.col(f"{phase}_max_ms"))
-        if phase in ("gc", "compile") and not run.matters(ms - stalls.hiccup_ms / run.steps):
+        if phase in ("gc", "compile") and not run.matters(ms - stalls.hiccup_ms(run) / run.steps):
             continue
         budget.take(ms, phase)
         ranks = _only_on(run, phase)
@@ -79,7 +79,7 @@ def user_code(run: Evidence, budget: Budget) -> Iterator[Finding]:
     if not run.matters(ms):
         return
     stalls = find_stalls(run.data.detail, excess(pl.col("other_ms")))
-    if not run.matters(ms - stalls.hiccup_ms / run.steps):
+    if not run.matters(ms - stalls.hiccup_ms(run) / run.steps):
         return
     budget.take(ms, "other")
     what = f"Code outside the loader, the model and the optimizer takes {run.part(ms)}"
