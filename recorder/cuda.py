@@ -100,6 +100,7 @@ class Gpu:
         self.index = index
         self.dropped = False  # whether a bound was ever reached
         self._stream: Any = None
+        self._saw_compute = False
         self._pending: deque[tuple[Sequence[Mark], Callable[[list[int]], None]]] = deque()
         self._values: deque[tuple[Mark, Any, Callable[[float], None]]] = deque()
         self._free_slots: list[Any] | None = None
@@ -128,6 +129,7 @@ class Gpu:
         if capturing():
             return None
         self.follow_stream()
+        self._saw_compute = True
         deadline_ns = time.perf_counter_ns() + CATCH_UP_GRACE_NS
         while not self._stream.query():
             if time.perf_counter_ns() >= deadline_ns:
@@ -162,7 +164,9 @@ class Gpu:
         """Hand over whatever the device has finished."""
         if capturing():
             return
-        self.follow_stream()
+        if not self._saw_compute:  # as when a graph that warmed up on a side stream is replayed
+            self.follow_stream()
+        self._saw_compute = False
         # The marks of one step may be on several streams, so the last does not vouch for the rest.
         while self._pending and all(mark.event.query() for mark in reversed(self._pending[0][0])):
             marks, done = self._pending.popleft()

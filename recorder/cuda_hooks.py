@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from traceml.recorder.patches import Function, Patches, around, hide_from_compiler
-from traceml.recorder.timeline import FORWARD, OTHER
+from traceml.recorder.patches import End, Function, Patches, around, hide_from_compiler
+from traceml.recorder.timeline import OTHER
 
 if TYPE_CHECKING:
     from traceml.recorder.loop import Loop
@@ -41,13 +41,6 @@ class _CopyMethod:
             return MethodType(self._copy, tensor)
         return self._original.__get__(tensor, owner)
 
-    # The compiler compares this with the original to see whether a subclass overrides the method.
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is self._original
-
-    def __hash__(self) -> int:
-        return hash(self._original)
-
 
 @hide_from_compiler
 def _to_cuda(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -68,18 +61,38 @@ def _from_cpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 def hook_copies(patches: Patches, timed: Timed) -> None:
     # The compiler takes a snapshot of Tensor's methods as it is imported, and must see torch's.
     # Building any optimizer has imported it already.
-    import torch._dynamo.variables.tensor
+    from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    for name, side, uploads in (
-        ("to", "is_cpu", _to_cuda),
-        ("cuda", "is_cpu", lambda args, kwargs: True),
-        ("copy_", "is_cuda", _from_cpu),
-    ):
-        wrap = functools.partial(_CopyMethod, side=side, uploads=uploads, timed=timed)
-        patches.replace(torch.Tensor, name, wrap)
+    methods = {
+        name: _CopyMethod(getattr(torch.Tensor, name), side, uploads, timed)
+        for name, side, uploads in (
+            ("to", "is_cpu", _to_cuda),
+            ("cuda", "is_cpu", lambda args, kwargs: True),
+            ("copy_", "is_cuda", _from_cpu),
+        )
+    }
+
+    def step_aside_during(trace: Function) -> Function:
+        """It also reads the class's dictionary as it traces, and would break the graph at ours."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            hooked = [name for name in methods if vars(torch.Tensor).get(name) is methods[name]]
+            originals = Patches()
+            for name in hooked:
+                originals.replace(torch.Tensor, name, lambda original: original)
+            try:
+                return trace(*args, **kwargs)
+            finally:
+                originals.undo()
+
+        return functools.update_wrapper(run, trace)
+
+    patches.replace(InstructionTranslator, "run", step_aside_during)
+    for name, method in methods.items():
+        patches.replace(torch.Tensor, name, lambda original, method=method: method)  # type: ignore[misc]
 
 
-def hook_graphs(patches: Patches) -> None:
+def hook_graphs(patches: Patches, timed: Timed) -> None:
     """Replays run none of the job's Python, so no other hook sees their compute or their steps."""
     captured_in: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
     whole_steps: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -94,27 +107,19 @@ def hook_graphs(patches: Patches) -> None:
         if captured_in.pop(graph, loop.step) != loop.step:
             whole_steps.add(graph)
 
-    def begin_replay(loop: "Loop", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def replayed(loop: "Loop", graph: Any, *outcome: Any) -> None:
         # reduce-overhead and make_graphed_callables replay inside a phase that is being timed.
-        if loop.timeline.top < OTHER or loop.step is None or not loop.is_training_thread():
-            return None
-        loop.batches.train(())
-        return args[0], loop.timeline.enter(FORWARD)
+        if loop.timeline.top >= OTHER and loop.is_training_thread():
+            loop.session.note(
+                "The job replays CUDA graphs. A replay counts as forward, with any backward and "
+                "optimizer work that was captured in it."
+            )
+            if graph in whole_steps:
+                loop.end_step_by_optimizer()
 
-    def end_replay(loop: "Loop", token: Any, *outcome: Any) -> None:
-        graph, outer = token
-        loop.timeline.enter(outer)
-        loop.session.note(
-            "The job replays CUDA graphs. A replay counts as forward, with any backward and "
-            "optimizer work that was captured in it."
-        )
-        if graph in whole_steps:
-            loop.end_step_by_optimizer()
+    def then(end: End) -> Callable[[Function], Function]:
+        return lambda original: around(original, "forward", graph_of, end)
 
-    for name, begin, end in (
-        ("capture_begin", graph_of, capture_began),
-        ("capture_end", graph_of, capture_ended),
-        ("replay", begin_replay, end_replay),
-    ):
-        wrap = functools.partial(around, hook="forward", begin=begin, end=end)
-        patches.replace(torch.cuda.CUDAGraph, name, wrap)
+    patches.replace(torch.cuda.CUDAGraph, "capture_begin", then(capture_began))
+    patches.replace(torch.cuda.CUDAGraph, "capture_end", then(capture_ended))
+    patches.replace(torch.cuda.CUDAGraph, "replay", lambda f: then(replayed)(timed(f, "forward")))

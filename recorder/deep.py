@@ -170,7 +170,7 @@ class Deep:
             compiler = set_eval_frame(None)  # before torch 2.7, hiding does not cover callees
             try:
                 return function(*args)
-            except Exception as error:  # noqa: BLE001 - the boundary with the job's code
+            except Exception as error:  # the boundary with the job's code
                 if is_from_signal_handler(error):
                     raise
                 self._stop()
@@ -228,7 +228,7 @@ class Deep:
         if dynamo and dynamo.counters.get("stats", {}).get("unique_graphs"):
             self._writer.note(
                 "Deep mode cannot see inside torch.compile: the time and outputs of compiled code "
-                "belong to the module around it. To see each layer, run with TORCH_COMPILE_DISABLE=1."
+                "belong to the module around it. TORCH_COMPILE_DISABLE=1 shows each layer."
             )
         if sample.overflowed:
             self._writer.note(

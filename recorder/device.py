@@ -16,7 +16,7 @@ from traceml.recorder import cuda
 from traceml.recorder.cuda import Mark, Memory
 from traceml.recorder.cuda_hooks import Timed, hook_copies, hook_graphs
 from traceml.recorder.faults import is_from_signal_handler
-from traceml.recorder.patches import Patches, hide_from_compiler
+from traceml.recorder.patches import Patches, hide_from_compiler, listeners
 from traceml.recorder.warning import warn_once
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 # Reading the allocator's counters builds about a hundred Python objects.
 MEMORY_INTERVAL_NS = 50_000_000
-# A healthy device empties its queue within a step or so; a hung one must not hold up the exit.
+# The drain ends after this long without progress: a hung device must not hold up the exit.
 DRAIN_NS = 3_000_000_000
 DRAIN_POLL_S = 0.002
 # Where reading a value blocks, read this many at once, so that the device's queue drains seldom.
@@ -43,7 +43,7 @@ def _or_host_times(
             return None
         try:
             return method(self, *args, **kwargs)
-        except Exception as error:  # noqa: BLE001 - a failed device is the job's to report
+        except Exception as error:  # a failed device is the job's to report
             if is_from_signal_handler(error):
                 raise
             self._give_up(error)
@@ -56,7 +56,7 @@ def _or_host_times(
 class Device:
     """`timed(function, phase)` wraps a function so that its calls count as that phase."""
 
-    def __init__(self, writer: "Writer", timed: Timed | None = None) -> None:
+    def __init__(self, writer: "Writer", timed: Timed) -> None:
         self.timing = False  # whether marks are worth asking for
         self._writer = writer
         self._timed = timed
@@ -64,7 +64,7 @@ class Device:
         self._gpu: cuda.Gpu | None = None
         self._type: str | None = None
         self._off = False
-        self._loss_on_cpu = False
+        self._loss_elsewhere = False
         self._memory: Memory | None = None
         self._memory_due_ns = 0
         self._held_values: list[tuple[Any, Callable[[float], None]]] = []
@@ -79,14 +79,20 @@ class Device:
         if tensor is None:
             if self._type is None and (index := cuda.fullest_device()) is not None:
                 self._start(index)
-        elif not tensor.is_cuda:
-            self._loss_on_cpu = tensor is subject
-            if self._gpu is None and not (tensor.is_cpu and self._type):
-                self._stay_on_host(tensor.device.type)
         elif self._gpu is None:
-            self._start(tensor.get_device())
-        else:
-            self._loss_on_cpu = False
+            if tensor.is_cuda:
+                self._start(tensor.get_device())
+            elif not (tensor.is_cpu and self._type):
+                self._stay_on_host(tensor.device.type)
+        elif tensor is subject:
+            # A device that is idle because the work is elsewhere is not waiting for Python.
+            elsewhere = tensor.get_device() != self._gpu.index
+            if elsewhere and tensor.is_cuda and not self._loss_elsewhere:
+                self._writer.note(
+                    f"This process trains on several GPUs, and only cuda:{self._gpu.index} is "
+                    "timed. Work on the others shows where that one or the host waits for it."
+                )
+            self._loss_elsewhere = elsewhere
 
     @_or_host_times
     def mark(self) -> Mark | None:
@@ -96,7 +102,7 @@ class Device:
     @_or_host_times
     def caught_up(self) -> bool | None:
         """Whether the device has nothing left to run. Ask before marking the end of a phase."""
-        return self._gpu.caught_up() if self._gpu and not self._loss_on_cpu else None
+        return self._gpu.caught_up() if self._gpu and not self._loss_elsewhere else None
 
     @_or_host_times
     def later(self, marks: Sequence[Mark | None], done: Callable[[list[int]], None]) -> None:
@@ -149,10 +155,12 @@ class Device:
     @_or_host_times
     def _drain(self) -> None:
         self._read_held_values()
-        deadline_ns = time.perf_counter_ns() + DRAIN_NS
+        waiting = deadline_ns = 0
         self.poll()
         while self._gpu and self._gpu.waiting and not cuda.capturing():
-            if time.perf_counter_ns() >= deadline_ns:
+            if self._gpu.waiting != waiting:
+                waiting, deadline_ns = self._gpu.waiting, time.perf_counter_ns() + DRAIN_NS
+            elif time.perf_counter_ns() >= deadline_ns:
                 self._writer.note(
                     "The GPU had not finished its queued work when recording ended, so the last "
                     "steps have host times only."
@@ -163,14 +171,14 @@ class Device:
 
     def _start(self, index: int) -> None:
         self._type = "cuda"
-        self._loss_on_cpu = False
         self._gpu = cuda.Gpu(index)
         self._writer.describe({"device.type": "cuda", "gpu.cuda": torch.version.cuda or "none"})
         if uuid := getattr(torch.cuda.get_device_properties(index), "uuid", None):
             self._writer.use_gpu(str(uuid))
-        if self._timed:
+        if "h2d" in listeners:
             hook_copies(self._patches, self._timed)
-            hook_graphs(self._patches)
+        if "forward" in listeners:
+            hook_graphs(self._patches, self._timed)
         self.timing = True
 
     def _stay_on_host(self, kind: str) -> None:

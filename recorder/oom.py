@@ -1,5 +1,7 @@
 """Names the layer in which an exception, above all an out-of-memory error, was raised."""
 
+import contextlib
+import weakref
 from traceback import walk_tb
 from typing import TYPE_CHECKING
 
@@ -39,11 +41,12 @@ def layer_of(error: BaseException, deep: "Deep | None") -> str | None:
 def watch_allocator(deep: "Deep") -> None:
     """A built-in node that fails leaves no frame, but the CUDA allocator can tell us in time."""
 
-    def on_failure(*sizes: int) -> None:
-        node = torch._C._current_autograd_node()
-        deep.failed_node_number = None if node is None else node._sequence_nr()
+    reference = weakref.ref(deep)  # an observer cannot be taken away again
 
-    try:
+    def on_failure(*sizes: int) -> None:
+        if (watching := reference()) is not None:
+            node = torch._C._current_autograd_node()
+            watching.failed_node_number = None if node is None else node._sequence_nr()
+
+    with contextlib.suppress(AttributeError, RuntimeError):  # not every allocator takes observers
         torch._C._cuda_attach_out_of_memory_observer(on_failure)
-    except (AttributeError, RuntimeError):  # not every allocator takes observers
-        return
