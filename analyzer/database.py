@@ -78,7 +78,11 @@ class Rows:
     steps: str
     phases: str | None
     stacks: str | None
-    warming: str  # the condition for warm-up, for tables with no such column
+    # Conditions: for a row of any table in the detected warm-up; for a step that is warm-up,
+    # whether detected or stated; and for a step that did not raise.
+    warming: str
+    warmup: str
+    ok: str
     constant: dict[str, str]  # column of steps -> SQL for the one value that it has
 
 
@@ -116,10 +120,15 @@ def _select_rows(columns: Mapping[str, str], rows: Sequence[Mapping[str, object]
     return f"select unnest({parsed}, max_depth := 2)"
 
 
+def _glob(path: str) -> str:
+    """A pattern that matches `path`, since DuckDB takes every path for one."""
+    escaped = re.sub(r"([*?\[])", r"[\1]", path)
+    # It splits a pattern at backslashes on every system.
+    return escaped if escaped == path or os.sep == "\\" else escaped.replace("\\", "?")
+
+
 def _files(store: Store, segments: Sequence[Segment]) -> str:
-    # DuckDB takes every path for a glob.
-    paths = (re.sub(r"([*?\[])", r"[\1]", store.folder.address(s.name)) for s in segments)
-    return f"[{', '.join(map(literal, paths))}]"
+    return f"[{', '.join(literal(_glob(store.folder.address(s.name))) for s in segments)}]"
 
 
 def _select_segments(store: Store, table: str, segments: Sequence[Segment]) -> str:
@@ -201,17 +210,16 @@ class OpenRun:
     def warming(self) -> str:
         """The condition for a row that falls in the detected warm-up."""
         tests = [f"(attempt = {a} and step < {step})" for a, step in self.first_steady.items()]
+        if len(tests) == 1 == len(self.leaders()):
+            return f"(step < {max(self.first_steady.values())})"
         if len(tests) > 1:  # the first test settles nearly every row
             return f"(step < {max(self.first_steady.values())} and ({' or '.join(tests)}))"
         return tests[0] if tests else "false"
 
-    def steps(self, constant: Mapping[str, str] | None = None) -> str:
+    def steps(self) -> str:
         """A query for the finished steps, with `warmup` filled in."""
-        rows = self.rows("steps")
-        if constant:
-            values = ", ".join(f"{value} as {name}" for name, value in constant.items())
-            rows = f"select * replace ({values}) from ({rows})"
-        return f"select * replace (coalesce(warmup, {self.warming}) as warmup) from ({rows})"
+        warmup = f"coalesce(warmup, {self.warming}) as warmup"
+        return f"select * replace ({warmup}) from ({self.rows('steps')})"
 
     def reducible(self, steps: StepRange) -> Rows:
         phases, stacks = (
@@ -219,7 +227,15 @@ class OpenRun:
             for table in ("phases", "stacks")
         )
         constant = self._constant_columns()
-        return Rows(steps.of(self.steps(constant)), phases, stacks, self.warming, constant)
+        rows = steps.of(self.rows("steps"))
+        if constant:
+            values = ", ".join(f"{value} as {name}" for name, value in constant.items())
+            rows = f"select * replace ({values}) from ({rows})"
+        # Every pass tests every row with these, so they say no more than they must.
+        stated = constant.get("warmup") != "null::BOOLEAN"
+        warmup = f"coalesce(warmup, {self.warming})" if stated else self.warming
+        ok = "true" if constant.get("status") == "'ok'::VARCHAR" else "(status = 'ok') is true"
+        return Rows(rows, phases, stacks, self.warming, warmup, ok, constant)
 
     def _constant_columns(self) -> dict[str, str]:
         """Most columns of a run hold one value, or none. The footers show which need no reading."""
@@ -272,7 +288,9 @@ class OpenRun:
                 where step >= {min(row["step"] for row in rows)} group by all
             """).fetchall()  # type: ignore[type-var]
             last = {(attempt, rank): step for attempt, rank, step in ended}
-            rows = [row for row in rows if last.get((row["attempt"], row["rank"]), -1) < row["step"]]
+            rows = [
+                row for row in rows if last.get((row["attempt"], row["rank"]), -1) < row["step"]
+            ]
         return _select_rows(TABLES["steps"], rows)
 
     def ranks(self) -> str:

@@ -50,7 +50,7 @@ def losses(store: Store, aggregates: Aggregates, whole: bool) -> list[str]:
         rows, numbered = found.get((info.attempt, info.rank), (0, 0))
         expected = info.step_rows
         if expected is None and info.source not in IMPORTED:
-            expected = max(numbered, (state.heartbeat and state.heartbeat.step or 0) - 1) - lost
+            expected = max(numbered, ((state.heartbeat and state.heartbeat.step) or 0) - 1) - lost
         if lost:
             dropped[info.rank] = dropped.get(info.rank, 0) + lost
         if whole and expected is not None and rows < expected:

@@ -26,7 +26,6 @@ _STACK_ROWS = 50_000
 # DuckDB spills to disk beyond this. With Polars' frames, the process stays under 2 GB.
 MEMORY_LIMIT = "1GB"
 
-_STEADY = "status = 'ok' and not warmup"
 _OWN = "wall_us - coalesce(sync_us, 0)"
 _GPU_TIMES = ("gpu_busy", "gpu_idle", "gpu_exposed_comm")
 _AVERAGED = ("samples", "tokens", "caught_up_forward", "caught_up_backward")
@@ -79,10 +78,10 @@ def totals(connection: duckdb.DuckDBPyConnection, rows: Rows) -> Frames:
     greatest = [f"{name}_us" for name in TIMINGS]
     greatest += [*_MEMORY, "gpu_peak_bytes", "gpu_alloc_retries", "step"]
     # One small key in place of two.
-    kind = "((status is distinct from 'ok')::tinyint * 2::tinyint + warmup::tinyint)"
+    kind = f"((not {rows.ok})::tinyint * 2::tinyint + {rows.warmup}::tinyint)"
     attempt = figure("max", "attempt") if "attempt" in rows.constant else "attempt"
     query = f"""
-        select {attempt} as attempt, rank, {kind} < 2 as ok, {kind} % 2 = 1 as warmup,
+        select {attempt} as attempt, rank, {kind} as kind,
             count(*) as rows, {_device_rows(rows)} as device_rows,
             min(step) as min_step, {figure("min", "start_us")} as min_start_us,
             {", ".join(f"{figure('sum', name)} as {name}" for name in summed)},
@@ -90,7 +89,8 @@ def totals(connection: duckdb.DuckDBPyConnection, rows: Rows) -> Frames:
         from ({rows.steps})
         group by {"" if "attempt" in rows.constant else "attempt,"} rank, {kind}
     """
-    return {"totals": frame(connection, query)}
+    named = f"select * exclude (kind), kind < 2 as ok, kind % 2 = 1 as warmup from ({query})"
+    return {"totals": frame(connection, named)}
 
 
 def _device_rows(rows: Rows) -> str:
@@ -113,7 +113,7 @@ class Plan:
     """How to bound the second round, decided from the first."""
 
     attempts: tuple[_Attempt, ...]
-    width: int  # steps per row of the series
+    width: int  # steps per row of the series; a power of two, since shifts beat divisions
     detail_from: tuple[int, int] | None  # (attempt, step), where the series is not detail enough
     sampled: float  # the fraction of steps that the cells hold
     warmup_until: int | None  # the last warm-up step
@@ -131,7 +131,8 @@ class Plan:
         attempts = tuple(_Attempt(*row) for row in found.rows())
         width, detail_from = 1, None
         if sum(a.steps for a in attempts) > SERIES_ROWS:
-            width = math.ceil(sum(a.last - a.first + 1 for a in attempts) / SERIES_ROWS)
+            span = sum(a.last - a.first + 1 for a in attempts)
+            width = 1 << (math.ceil(span / SERIES_ROWS) - 1).bit_length()
             a = max(attempts, key=lambda a: (a.steps, a.attempt))
             fraction = min(1, SERIES_ROWS / a.steps, _DETAIL_CELLS / a.rows)
             detail_from = (a.attempt, a.last + 1 - math.ceil(fraction * (a.last - a.first + 1)))
@@ -152,7 +153,7 @@ class Plan:
 
 
 def details(plan: Plan, connection: duckdb.DuckDBPyConnection, rows: Rows) -> Frames:
-    steady = f"from ({rows.steps}) where {_STEADY}"
+    steady = f"from ({rows.steps}) where {rows.ok} and not {rows.warmup}"
     constant = rows.constant | {f"{phase}_us": "0::bigint" for phase in plan.absent}
     figure = partial(_figure, constant)
     queries = {
@@ -160,12 +161,12 @@ def details(plan: Plan, connection: duckdb.DuckDBPyConnection, rows: Rows) -> Fr
         "cells": _cells(plan, constant, steady),
     }
     if plan.sampled < 1:  # otherwise the cells hold every value
-        queries["histograms"] = _histograms(plan, steady)
+        queries["histograms"] = _histograms(plan, rows)
     if plan.warmup_until is not None:
         means = (f"{_figure(rows.constant, 'avg', f'{t}_us')} / 1e3 as {t}_ms" for t in TIMINGS)
         queries["warmup"] = f"""
             select attempt, step, {", ".join(means)} from ({rows.steps})
-            where warmup and status = 'ok' and step <= {plan.warmup_until}
+            where {rows.ok} and {rows.warmup} and step <= {plan.warmup_until}
             group by attempt, step order by attempt, step limit {SERIES_ROWS}
         """
     if plan.detail_from:
@@ -202,7 +203,7 @@ def _series(plan: Plan, figure: Callable[[str, str], str], steady: str, width: i
         """
     # The step rides in the low bits of its time, which is quicker than arg_max.
     bits = (width - 1).bit_length()
-    slowest = f"max(wall_us * {2**bits} + (step & {2**bits - 1}))"
+    slowest = f"max(wall_us * {width} + (step & {width - 1}))"
     steps = "max(step) - min(step) + 1"
     if any(a.steps != a.last - a.first + 1 for a in plan.attempts):
         pacing = (f"(attempt = {a.attempt} and rank = {a.longest_rank})" for a in plan.attempts)
@@ -211,10 +212,13 @@ def _series(plan: Plan, figure: Callable[[str, str], str], steady: str, width: i
     for a in plan.attempts:
         shifts.append(f"when {a.attempt} then {bins - a.first // width}")
         bins += a.last // width - a.first // width + 1
-    key = f"step // {width} + case attempt {' '.join(shifts)} end"
+    shift = (
+        f"case attempt {' '.join(shifts)} end" if shifts[1:] else -(plan.attempts[0].first >> bits)
+    )
+    key = f"(step >> {bits}) + {shift}"
     return f"""
         select {figure("max", "attempt")} as attempt, min(step) as step,
-            min(step) + (({slowest} - min(step)) & {2**bits - 1}) as slowest_step,
+            min(step) + (({slowest} - min(step)) & {width - 1}) as slowest_step,
             {steps} as steps, count(*) / ({steps}) as ranks,
             ({slowest} >> {bits}) / 1e3 as wall_max_ms, {", ".join(figures)}
         from ({steady}) group by ({key})::{"usmallint" if bins <= 2**16 else "bigint"}
@@ -225,10 +229,8 @@ def _cells(plan: Plan, constant: Mapping[str, str], steady: str) -> str:
     chosen = "true"
     if plan.sampled < 1:
         # Multiples of the golden ratio spread evenly, where every nth step would beat against
-        # anything periodic. Each attempt's first and last steps show how its memory changed.
-        ends = sorted({step for a in plan.attempts for step in (a.first, a.last)})
+        # anything periodic.
         chosen = f"((step & {2**24 - 1}) * 10368889) & {2**24 - 1} < {int(plan.sampled * 2**24)}"
-        chosen += f" or step in ({', '.join(map(str, ends))})"
     timings = (f"{constant.get(f'{t}_us', f'{t}_us')} / 1e3 as {t}_ms" for t in TIMINGS)
     return f"""
         select attempt, step, rank, {", ".join(timings)}, ({_OWN}) / 1e3 as own_ms,
@@ -237,7 +239,7 @@ def _cells(plan: Plan, constant: Mapping[str, str], steady: str) -> str:
     """
 
 
-def _histograms(plan: Plan, steady: str) -> str:
+def _histograms(plan: Plan, rows: Rows) -> str:
     """Buckets of 1 µs up to 33 ms, of 128 µs up to 2 s, and then of 0.4%: 16 bits in all."""
     bucket = """(case
         when us < 32768 then greatest(us, 0) when us < 2097152 then 32768 + (us >> 7)
@@ -245,17 +247,25 @@ def _histograms(plan: Plan, steady: str) -> str:
     middle = """case
         when bucket < 32768 then bucket when bucket < 49152 then (bucket - 32768) * 128.0 + 63.5
         else exp((bucket - 49152) / 250) end"""
-    return " union all ".join(
-        f"""
-        select '{name}' as timing, ({middle})::double / 1e3 as ms, rows
-        from (
-            select {bucket}::bigint as bucket, count(*) as rows
-            from (select {name}_us as us from ({steady})) where us is not null group by {bucket}
+    varying = [name for name in ("wall", *plan.measured) if name not in plan.absent]
+    # Counting all rows and taking away the few that are not steady spares each pass a filter.
+    counts = [
+        f"""select '{name}' as timing, {bucket} as bucket, count(*) as n
+        from (select {name}_us as us from ({rows.steps})) where us is not null group by bucket"""
+        for name in varying
+    ]
+    counts.append(f"""
+        select timing, {bucket} as bucket, -count(*) from (
+            select {", ".join(f"{name}_us as {name}" for name in varying)}
+            from ({rows.steps}) where {rows.warmup} or not {rows.ok}
+        ) unpivot (us for timing in ({", ".join(varying)})) group by timing, bucket
+    """)
+    return f"""
+        select timing, ({middle})::double / 1e3 as ms, rows from (
+            select timing, bucket::bigint as bucket, sum(n)::bigint as rows
+            from ({" union all ".join(counts)}) group by all having rows > 0
         )
-        """
-        for name in ("wall", *plan.measured)
-        if name not in plan.absent
-    )
+    """
 
 
 def concat(parts: Sequence[Frames], name: str) -> pl.DataFrame:

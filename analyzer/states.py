@@ -1,7 +1,6 @@
 """Decides whether each rank is running or has ended, which a killed rank cannot say itself."""
 
 import os
-import socket
 import time
 from collections.abc import Sequence
 
@@ -49,27 +48,17 @@ def _state(store: Store, info: RankInfo, beat: Heartbeat | None, journal: Span |
 def _alive(
     store: Store, info: RankInfo, beat: Heartbeat | None, journal: Span | None, end_us: int | None
 ) -> bool:
+    from traceml.trace.liveness import is_local, runs_here  # finished runs do without psutil
+
     last_us = beat.time_us if beat else info.start_us or 0
     if end_us is not None and last_us <= end_us:
         return False
-    here = info.host == socket.gethostname()
-    if here and _process_exists(info):
+    if runs_here(info):
         return True
-    if not here and abs(time.time() - last_us / 1e6) < _FRESH_S:
+    if not is_local(info) and abs(time.time() - last_us / 1e6) < _FRESH_S:
         return True
     # Its host's clock may be wrong, or it may be in a container where process ids differ.
     return journal is not None and _grows(store, journal)
-
-
-def _process_exists(info: RankInfo) -> bool:
-    import psutil
-
-    try:
-        process = psutil.Process(info.pid or -1)
-        same = abs(process.create_time() - (info.start_us or 0) / 1e6) < _FRESH_S
-        return same and process.status() != psutil.STATUS_ZOMBIE
-    except (psutil.Error, ValueError, OverflowError):
-        return False
 
 
 def _still_s(store: Store, journal: Span) -> float | None:

@@ -162,7 +162,9 @@ def main() -> None:
                 f"{found(json.loads(pairs[0][1][2]))}",
                 flush=True,
             )
-        print(f"targets: ratio at most 8 at the largest size; under 2 GB; rank {SLOW_RANK}, drift\n")
+        print(
+            f"targets: ratio at most 8 at the largest size; under 2 GB; rank {SLOW_RANK}, drift\n"
+        )
         if not options.analyze_only:
             other_commands(run, scratch)
     finally:

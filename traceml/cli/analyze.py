@@ -57,7 +57,11 @@ def analyze(
     about = result.summary.run
     if steps is not None and result.aggregates.ranks.is_empty():
         raise TraceMLError(f"{run} has no step in the range {steps}. Widen it, or drop --steps.")
-    if result.aggregates.ranks.is_empty() and about.state == "completed" and about.source != "watch":
+    if (
+        result.aggregates.ranks.is_empty()
+        and about.state == "completed"
+        and about.source != "watch"
+    ):
         causes = " ".join(result.summary.notes) or (
             "Check that the job trains a PyTorch model and that TRACEML_DISABLED is not set."
         )

@@ -1,0 +1,157 @@
+import json
+
+import polars as pl
+import pytest
+
+import traceml
+from tests.build import build_run, step_rows, write_run
+from tests.processes import cli, python
+from traceml.analyzer import reduce
+from traceml.analyzer.analysis import analyze
+from traceml.trace.layout import Heartbeat, LaunchInfo, write_info
+
+
+def test_figures_are_those_of_the_steady_rows_in_sql(tmp_path):
+    run = traceml.load(build_run(tmp_path, 300, 3, noise=0.2, gc=lambda s, r: 40 * (s % 50 == 9)))
+    expected = run.sql("""
+        select avg(wall_ms) as mean_ms, quantile_cont(wall_ms, 0.5) as p50_ms,
+            quantile_cont(wall_ms, 0.9) as p90_ms, quantile_cont(wall_ms, 0.99) as p99_ms,
+            max(wall_ms) as max_ms, quantile_cont(gc_ms, 0.99) as gc
+        from steps where not warmup
+    """).row(0, named=True)
+    figures = run.summary()["step_time"]
+    assert figures["phases"]["gc"]["p99_ms"] == pytest.approx(expected.pop("gc"))
+    assert {key: figures[key] for key in expected} == pytest.approx(expected)
+    assert sum(phase["share"] for phase in figures["phases"].values()) == pytest.approx(1)
+
+
+def warmup_steps(path):
+    found = traceml.load(path).sql("select distinct step from steps where warmup order by 1")
+    return found["step"].to_list()
+
+
+@pytest.mark.parametrize(
+    ("columns", "count"),
+    [
+        ({}, 1),
+        ({"forward": lambda s, r: 30 + 900 * (s < 6)}, 6),
+        ({"forward": lambda s, r: 30 + 900 * ((s == 0) | (s == 2))}, 3),
+        ({"input": lambda s, r: 1 + 500 * (s % 2 == 0)}, 1),
+        ({"compile": lambda s, r: 5000 * (s == 3)}, 4),
+        ({"compile": lambda s, r: 5000 * (s < 20)}, 2),
+        ({"checkpoint": lambda s, r: 5000 * (s == 2)}, 1),
+    ],
+    ids=["plain", "cold", "bursts", "stalls", "late compile", "recompiles", "checkpoint"],
+)
+def test_warm_up_is_the_cold_start_and_no_lasting_cost(tmp_path, columns, count):
+    assert warmup_steps(build_run(tmp_path, **columns)) == list(range(count))
+    assert analyze(tmp_path).summary.run.warmup_steps == count
+
+
+def test_each_attempt_warms_up_and_the_last_one_gives_the_state(tmp_path):
+    build_run(tmp_path, 50, info={"state": "killed"}, forward=lambda s, r: 30 + 900 * (s < 4))
+    build_run(tmp_path, 70, attempt=1)
+    summary = analyze(tmp_path).summary
+    assert (summary.run.attempts, summary.run.steps, summary.run.warmup_steps) == (2, 120, 5)
+    assert summary.run.state == "completed"
+    assert summary.step_time.max_ms < 120
+
+
+def test_the_slowest_step_is_explained_by_its_cause_and_not_by_the_wait_for_it(tmp_path):
+    build_run(tmp_path, 100, 4, input=lambda s, r: 1 + 700 * ((s == 41) & (r == 2)))
+    slowest = analyze(tmp_path).summary.step_time.slowest[0]
+    assert (slowest.step, slowest.phase) == (41, "input")
+    assert slowest.excess_ms == pytest.approx(700, rel=0.1)
+
+
+def test_ranks_memory_drift_and_throughput(tmp_path):
+    build_run(
+        tmp_path,
+        101,
+        3,
+        noise=0,
+        forward=lambda s, r: 30 + 50 * (r == 1),
+        rss_bytes=lambda s, r: 10**9 + s * r,
+        samples=10,
+    )
+    summary = analyze(tmp_path).summary
+    assert (summary.ranks.worst_rank, summary.ranks.skew_pct) == (1, 50)
+    process = summary.memory.process
+    assert (process.rank, process.first_bytes, process.peak_bytes) == (2, 10**9 + 2, 10**9 + 200)
+    assert summary.step_time.drift.change_pct == 0
+    assert summary.step_time.samples_per_s == pytest.approx(30 / 0.151)
+
+
+def test_a_range_of_steps_keeps_the_runs_own_warm_up(tmp_path):
+    build_run(tmp_path, noise=0, forward=lambda s, r: 30 + 100 * (s >= 150))
+    summary = analyze(tmp_path, steps="150:160").summary
+    assert (summary.run.steps, summary.run.warmup_steps) == (10, 0)
+    assert (summary.step_time.mean_ms, summary.run.step_range) == (200, "150:160")
+    assert summary.run.complete
+    assert analyze(tmp_path, last=20).summary.run.step_range == "180:"
+
+
+@pytest.mark.parametrize("stride", [1, 3], ids=["dense", "sparse"])
+def test_a_large_run_has_exact_means_and_percentiles_within_the_stated_bound(
+    tmp_path, monkeypatch, stride
+):
+    for attempt in (0, 1):
+        stall = {"input": lambda s, r: 1 + 9000 * (s % 40 == 7) * (1 + (s == 447))}
+        rows = step_rows(1500, 3, noise=0.05, attempt=attempt, seed=attempt, samples=8, **stall)
+        write_run(tmp_path, rows.with_columns(pl.col("step") * stride), info={"source": "table"})
+    exact = analyze(tmp_path).summary.step_time
+    monkeypatch.setattr(reduce, "SERIES_ROWS", 400)
+    monkeypatch.setattr(reduce, "CELL_ROWS", 1000)
+    result = analyze(tmp_path)
+    assert max(len(result.aggregates.series), len(result.aggregates.detail)) <= 402
+    assert len(result.aggregates.cells) < 1200
+    bounded = result.summary.step_time
+    for name in ("mean_ms", "max_ms", "steps", "samples_per_s"):
+        assert getattr(bounded, name) == pytest.approx(getattr(exact, name))
+    assert bounded.slowest[0].step == exact.slowest[0].step == 447 * stride
+    within = {"rel": reduce.PERCENTILE_ERROR}
+    assert (bounded.p50_ms, bounded.p99_ms) == pytest.approx((exact.p50_ms, exact.p99_ms), **within)
+    for phase, figures in exact.phases.items():
+        assert vars(bounded.phases[phase]) == pytest.approx(vars(figures), **within)
+
+
+def test_a_killed_rank_shows_its_open_step_outside_the_figures(tmp_path):
+    beat = Heartbeat(10**15, 20, 7000, "input", 5000, {"input": 7000}, 0, 20, "a.py:3 in f", "")
+    build_run(tmp_path, 20, info={"state": "killed", "heartbeat": beat, "step_rows": None})
+    run = traceml.load(tmp_path)
+    assert run.sql("select step, input_ms from steps where status = 'open'").rows() == [(20, 7.0)]
+    assert run.sql("select state, open_location from ranks").rows() == [("killed", "a.py:3 in f")]
+    assert (run.summary()["run"]["steps"], run.summary()["run"]["state"]) == (20, "killed")
+
+
+def test_a_job_that_died_before_it_recorded_has_failed(tmp_path):
+    write_info(tmp_path, LaunchInfo("x", 1, 2, exit_code=1))
+    summary = analyze(tmp_path).summary
+    assert (summary.run.state, summary.run.steps, summary.step_time.mean_ms) == ("failed", 0, None)
+
+
+def test_every_way_to_ask_gives_the_same_object_and_changes_no_file(tmp_path):
+    run = build_run(tmp_path / "run", 100, 2, input=80)
+    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    printed = json.loads(cli("analyze", run, "--format", "json").stdout)
+    cli("analyze", run, "-o", tmp_path / "a.json", "-o", tmp_path / "a.txt")
+    assert printed == traceml.load(run).summary() == json.loads((tmp_path / "a.json").read_text())
+    assert printed["step_time"]["diagnosis"]["status"] == "INPUT-BOUND"
+    assert "INPUT-BOUND" in (tmp_path / "a.txt").read_text()
+    assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+
+
+def test_users_set_the_thresholds(tmp_path):
+    build_run(tmp_path, input=20)
+
+    def verdict(*options):
+        found = json.loads(cli("analyze", tmp_path, "--format", "json", *options).stdout)["verdict"]
+        return found["status"], found["severity"]
+
+    assert verdict("--critical", "12") == ("INPUT-BOUND", "critical")
+    assert verdict("--warning", "40") == ("COMPUTE-BOUND", "info")
+
+
+def test_the_analyzer_does_not_import_torch(tmp_path):
+    code = "import sys, traceml; traceml.load(sys.argv[1]).summary(); print('torch' in sys.modules)"
+    assert python("-c", code, build_run(tmp_path)).stdout == "False\n"
