@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -49,7 +50,7 @@ def default_run_dir(parent: Path, name: str, identity: Identity) -> Path:
     elastic = "TORCHELASTIC_RUN_ID" in os.environ
     since_us = liveness.process_start_us(os.getppid() if elastic else os.getpid()) or 0
     claims = folder / _DIRECTORY_CLAIMS / _digest(f"{name} {job.key}")
-    for _ in itertools.count():
+    while True:
         number, recent = _read_claims(claims)
         # An elastic job may move its master, so once it has restarted only the key counts.
         ours = [c for c in recent if c.job and (identity.restarts or job.matches(c.job))]
@@ -57,11 +58,12 @@ def default_run_dir(parent: Path, name: str, identity: Identity) -> Path:
             attempts = _read_claims(run_dir / ATTEMPT_CLAIMS)[1]
             if job.scheduled or not attempts or not _is_over(run_dir, attempts[-1], since_us, True):
                 return run_dir
-        run_dir = _new_directory(folder, name)
-        if _create(claims / str(number), replace(_claim(identity), directory=run_dir.name)):
-            break
-        run_dir.rmdir()
-    return run_dir
+        path = claims / str(number)
+        created = _create(
+            path, lambda: replace(_claim(identity), directory=_new_directory(folder, name).name)
+        )
+        if created and (claim := _read_claim(path)):
+            return folder / claim.directory
 
 
 def join_attempt(run_dir: Path, identity: Identity) -> tuple[int, Callable[[], None]]:
@@ -91,10 +93,13 @@ def join_attempt(run_dir: Path, identity: Identity) -> tuple[int, Callable[[], N
         # A node with a folder of its own may have missed earlier attempts, but its launcher counts.
         attempt = max(identity.restarts, used, *(claim.attempt + 1 for claim in recent))
         path = claims / str(number)
-        if _create(path, replace(_claim(identity), attempt=attempt)) and _take_place(
-            run_dir, attempt, identity.rank
-        ):
-            return attempt, (lambda: None) if job else path.unlink
+        if _create(path, partial(replace, _claim(identity), attempt=attempt)):
+            try:
+                if _take_place(run_dir, attempt, identity.rank):
+                    return attempt, (lambda: None) if job else path.unlink
+            except OSError:
+                path.unlink()
+                raise
 
 
 def has_other_attempts(run_dir: Path, attempt: int) -> bool:
@@ -131,7 +136,7 @@ def _new_directory(folder: Path, name: str) -> Path:
     return path
 
 
-def _create(path: Path, claim: Claim | None = None) -> bool:
+def _create(path: Path, claim: Callable[[], Claim] | None = None) -> bool:
     """Whether this process is the one that created `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -140,7 +145,7 @@ def _create(path: Path, claim: Claim | None = None) -> bool:
         return False
     try:
         with file:
-            file.write(msgspec.json.encode(claim) if claim else b"")
+            file.write(msgspec.json.encode(claim()) if claim else b"")
     except OSError:
         path.unlink()
         raise

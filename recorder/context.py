@@ -30,6 +30,7 @@ class Context:
         self._changing = environment.ChangingSettings()
         self._samples = 0
         self._sampled_at = 0.0
+        self.rss_bytes: int | None = None
         self.due = 0.0  # on the monotonic clock
 
     def use_gpu(self, uuid: str) -> None:
@@ -39,8 +40,8 @@ class Context:
     def ask_git(self) -> None:
         self._git = self._git or environment.GitStatus()
 
-    def rss_bytes(self) -> int | None:
-        return self._system.rss_bytes() if self._system else None
+    def read_size(self) -> None:
+        self.rss_bytes = self._system.rss_bytes() if self._system else None
 
     def sample(
         self, thread_id: int | None, step: int | None, pause: Callable[[], None]

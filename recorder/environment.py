@@ -119,9 +119,8 @@ class ChangingSettings:
                 value = flag(sys.modules.get("torch"))
                 seen = self._seen[key]
                 seen[value] += training
-                settings[key] = (
-                    value if seen[value] == max(seen.values()) else max(seen, key=seen.get)
-                )  # type: ignore[arg-type]
+                usual, times = seen.most_common(1)[0]
+                settings[key] = value if seen[value] == times else usual
         return settings
 
 

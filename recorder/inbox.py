@@ -12,8 +12,9 @@ from traceml.trace.layout import Failure
 
 Row = tuple[Any, ...]
 
-# Rows of one kind that may wait: most of a minute at 2,000 steps a second, and about 50 MB.
-MOST_ROWS = 100_000
+# Rows of one kind that may wait: 25 s at 2,000 steps a second, and at most about 25 MB.
+MOST_ROWS = 50_000
+_MOST_LONG_ROWS = dict.fromkeys(("stacks", "system", "events"), 5000)
 # From here on the writer is woken, and does not wait for its next turn.
 _MANY_ROWS = 4096
 _MOST_NOTES = 32
@@ -52,13 +53,13 @@ class Inbox:
     def add(self, table: str, row: Row) -> None:
         """A row with the columns of `table`, less `attempt` and `rank`."""
         rows = self.rows[table]
-        waiting = len(rows)
-        if waiting < MOST_ROWS:
+        waiting, most = len(rows), _MOST_LONG_ROWS.get(table, MOST_ROWS)
+        if waiting < most:
             rows.append(row)
         else:
             self.dropped_rows += 1
-        if waiting in (_MANY_ROWS, MOST_ROWS):
-            self._crowded(waiting == MOST_ROWS)
+        if waiting in (_MANY_ROWS, most):
+            self._crowded(waiting == most)
 
     def event(
         self,
@@ -80,9 +81,10 @@ class Inbox:
             text = str(value).lower() if isinstance(value, bool) else str(value)
             if key.startswith("tag."):
                 text = mask_tag(key, text)
+            text = text[:_MOST_CHARACTERS].encode(errors="replace").decode()
             if self.settings.get(key) != text:
                 self.settings[key] = text
-                self.add("environment", (key, text[:_MOST_CHARACTERS]))
+                self.add("environment", (key, text))
 
     def note(self, sentence: str) -> None:
         """A limit of the measurement, for the report."""
@@ -92,9 +94,9 @@ class Inbox:
     def fail(self, failure: Failure) -> None:
         self.failure = dataclasses.replace(failure, message=_storable(failure.message))
 
-    def take(self, kind: str) -> list[Row]:
-        rows = self.rows[kind]
-        return [rows.popleft() for _ in range(len(rows))]
+    def take(self) -> dict[str, list[Row]]:
+        counts = {kind: len(rows) for kind, rows in self.rows.items() if rows}
+        return {kind: [self.rows[kind].popleft() for _ in range(n)] for kind, n in counts.items()}
 
 
 def _storable(text: str) -> str:

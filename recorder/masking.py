@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 HIDDEN = "***"
 
-# Whole words of a name, so that --hf-token and apiKey are secret, and --max-tokens is not.
+# Whole words of a name, so that --hf-token and apiKey are secret, and --max-tokens is not. The
+# shorter words are common in other names, such as num_key_value_heads, and count only at the end.
 _SECRET_WORDS = re.compile(
-    r"(?:^|_)(?:\w*(?:token|secret|password|passwd|passphrase|apikey|accesskey|authkey)"
-    r"|secrets|key|pass|pwd|pw|pat|auth|authorization|credentials?|creds|cookie|signature|sig"
-    r"|dsn|webhook)(?:_|$)"
+    r"(?:token|secrets?|password|passwd|passphrase|(?:api|access|auth|private)_?key"
+    r"|authorization|credentials?|webhook)(?:_|$)"
+    r"|(?:^|_)(?:key|pass|pwd|pw|pat|auth|creds|cookie|signature|sig|dsn)$"
 )
 _ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]{1,80})(["']?(?:\s*=\s*|:\s*))(?=\S)""")
 _VALUE = re.compile(r""""[^"]*"|'[^']*'|(?:(?:bearer|basic|token) +)?[^\s&]+""", re.IGNORECASE)

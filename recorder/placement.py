@@ -89,7 +89,7 @@ class Placement:
         self.identity, self.files = identity, RankFiles(self._run_dir, info, self.epoch_ns)
 
     def is_bystander(self) -> bool:
-        """Whether this process made no step, in a run where others record: one that started them."""
+        """Whether this process made no step in a run where others record, such as its children."""
         return (
             self.files is not None
             and self.identity is not None

@@ -1,10 +1,10 @@
-"""One rank's files, from its first journal to its last segment. Only the writer's thread is here."""
+"""One rank's files, from its first journal to its last segment. For the writer's thread only."""
 
 import dataclasses
 import json
 import os
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,11 +14,11 @@ from traceml.trace import liveness
 from traceml.trace.journal import JournalReader, encode_heartbeat, encode_rows
 from traceml.trace.layout import JOURNAL_DIR, Heartbeat, RankInfo, Span, write_info
 
-# About 30,000 steps, which is what a seal holds in memory. It also bounds what waits for a disk.
+# About 25,000 steps, which is what a seal holds in memory. It also bounds what waits for a disk.
 JOURNAL_BYTES = 2 * 2**20
-# Segments are merged at 8, 64 and 512 journals. A week at 2,000 steps a second is 20,000 journals,
-# and so at most about 60 files in a table.
-TIERS = (512, 64, 8)
+# Segments are merged at every so many journals. A week at 2,000 steps a second is 50,000
+# journals, and so at most 40 files in a table.
+TIERS = (4096, 512, 64, 8)
 # A full journal waits this long for the device's times of its last steps.
 DEVICE_WAIT_S = 600.0
 _RETRY_S = 30.0
@@ -35,22 +35,31 @@ class _Journal:
         self.waiting = bytearray()
         self.steps = range(0)
         self.full_since = 0.0
+        self.sealed: list[str] = []  # tables
         self._marks: deque[tuple[int, str, int]] = deque()  # end, kind and rows of waiting frames
         self._file: int | None = None
+        self._refused = False
+
+    @property
+    def is_backed_up(self) -> bool:
+        return self._refused and len(self.waiting) > JOURNAL_BYTES
 
     def append(self, frames: bytes, kind: str = "heartbeat", rows: int = 0) -> None:
         self.waiting += frames
         if rows:
             self._marks.append((self.size + len(self.waiting), kind, rows))
 
-    def unwritten_rows(self, *kinds: str) -> int:
-        return sum(
-            n for end, kind, n in self._marks if end > self.size and kind in (kinds or [kind])
-        )
+    def unwritten_rows(self) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for end, kind, rows in self._marks:
+            if end > self.size and kind not in self.sealed:
+                counts[kind] += rows
+        return counts
 
     def write(self) -> None:
         if not self.waiting:
             return
+        self._refused = True
         if self._file is None:
             self._file = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666)
         try:
@@ -64,6 +73,7 @@ class _Journal:
             self.close()
             raise
         self._marks.clear()
+        self._refused = False
 
     def close(self) -> None:
         file, self._file = self._file, None
@@ -97,7 +107,7 @@ class RankFiles:
             part = rows[start : start + _FRAME_ROWS]
             journal = self._current()
             # There are few settings, and each is sent only once.
-            if len(journal.waiting) > JOURNAL_BYTES and kind != "environment":
+            if journal.is_backed_up and kind != "environment":
                 self.dropped_rows += len(part)
                 continue
             frames, unfit = encode_rows(kind, part, *context)
@@ -108,14 +118,16 @@ class RankFiles:
                 self._last_step = part[-1][0]
                 first = journal.steps.start if journal.steps else part[0][0]
                 journal.steps = range(first, self._last_step + 1)
+        if kind == "steps" and self._early_device_rows:
+            self._append_device([])
 
     def _append_device(self, rows: Sequence[Any]) -> None:
-        """Each row goes to the journal that holds its step, because that is where they are joined."""
+        """Each row goes to the journal that holds its step, where the two are joined."""
         rows = [*self._early_device_rows, *rows]
         self._early_device_rows = [row for row in rows if row[0] > self._last_step][-_FRAME_ROWS:]
         for journal in self._journals:
             own = [row for row in rows if row[0] in journal.steps]
-            if own and len(journal.waiting) <= JOURNAL_BYTES:
+            if own and not journal.is_backed_up:
                 journal.append(encode_rows("device", own)[0])
                 timed = [row[0] for row in own if row[1] is not None]
                 self._device_step = max([self._device_step or 0, *timed])
@@ -137,11 +149,11 @@ class RankFiles:
 
     def write(self, heartbeat: Heartbeat) -> None:
         """Put everything that was appended on disk."""
-        if time.time() - self._written_at > liveness.REMOTE_SILENCE_S / 2:
+        if time.time() - self._written_at > liveness.GROWTH_WAIT_S:
             self._recover_from_seal()
         self._written_at = time.time()
         current = self._current()
-        if len(current.waiting) <= JOURNAL_BYTES:
+        if not current.is_backed_up:
             current.append(encode_heartbeat(heartbeat))
         for journal in self._journals:
             journal.write()
@@ -152,7 +164,7 @@ class RankFiles:
             self._saved = self.info
 
     def _recover_from_seal(self) -> None:
-        """After a long silence, `traceml seal` on another host may have taken us for dead."""
+        """After a silence, a `traceml seal` that cannot see this process may take it for dead."""
         current = self._journals[-1]
         if current.size and not current.path.exists():
             self._begin_journal()
@@ -188,7 +200,8 @@ class RankFiles:
         else:
             reader = JournalReader(journal.span)
         reader.feed(bytes(journal.waiting))
-        for table in compaction.write_segments(self.run_dir, reader, pause):
+        compaction.write_segments(self.run_dir, reader, journal.sealed, pause)
+        for table in journal.sealed:
             self._segments[table].append(journal.span)
         journal.close()
         del self._journals[0]
@@ -213,16 +226,18 @@ class RankFiles:
         finally:
             for journal in self._journals:
                 journal.close()
-                self.step_rows -= journal.unwritten_rows("steps")
-                self.dropped_rows += journal.unwritten_rows()
+                lost = journal.unwritten_rows()
+                self.step_rows -= lost["steps"]
+                self.dropped_rows += lost.total()
             dropped_rows = info.dropped_rows + self.dropped_rows
-            self._save(
+            self.save(
                 dataclasses.replace(info, step_rows=self.step_rows, dropped_rows=dropped_rows)
             )
         # Until now it held the only heartbeat.
         last.path.unlink(missing_ok=True)
 
-    def _save(self, info: RankInfo) -> None:
+    def save(self, info: RankInfo) -> None:
+        self.info = info
         try:
             write_info(self.run_dir, info)
         except OSError:

@@ -123,10 +123,11 @@ def sample(thread_id: int | None) -> tuple[str | None, str | None]:
     if _COLLECTOR_CAN_DEADLOCK and gc.isenabled():
         # No bytecode runs between these calls, so no other thread sees the collector switched off.
         calls = (gc.disable, sys._current_frames, gc.enable)
-        frames = list(map(operator.call, calls))[1]  # type: ignore[arg-type,assignment]
+        frames = list(map(operator.call, calls))[1]  # type: ignore[assignment]
     else:
         frames = sys._current_frames()  # type: ignore[assignment]
-    frame = frames.get(thread_id)
-    # Our own frame is in there too, and the cycle would keep every thread's tensors alive.
-    frames.clear()
-    return _summarize(_walk(frame))
+    try:
+        return _summarize(_walk(frames.get(thread_id)))
+    finally:
+        # Our own frame is in there too, and the cycle would keep every thread's tensors alive.
+        frames.clear()

@@ -1,4 +1,4 @@
-"""The recorder's one background thread. It samples, journals and seals; the job never waits for it."""
+"""The recorder's one background thread. It samples, journals and seals."""
 
 import dataclasses
 import os
@@ -22,7 +22,7 @@ from traceml.recorder.position import Position as Position
 from traceml.recorder.position import heartbeat
 from traceml.recorder.rank_files import RankFiles
 from traceml.recorder.warning import warn_once
-from traceml.trace.layout import Heartbeat, RankInfo
+from traceml.trace.layout import Failure, Heartbeat, RankInfo
 
 # Half of the second that a kill may cost. The rest is for a busy host and a slow disk.
 FLUSH_S = 0.5
@@ -30,6 +30,8 @@ FLUSH_S = 0.5
 # the first two seconds, and later four a second. Each gap is random, or it could match the steps.
 _SAMPLE_GAPS_S = (0.025, 0.25)
 _SAMPLE_GAP_SHARE = 0.05
+# A heartbeat reuses a stack sample that is this recent.
+_FRESH_STACK_NS = 2_000_000
 
 
 class _Closing(Exception):
@@ -63,7 +65,7 @@ class Writer(Inbox):
         self._where: tuple[Position, str | None, str | None] = start, None, None
         self._sampled_ns = start.since_ns
         self._training_since: float | None = None
-        self._flushed_at = self._progress_at = 0.0
+        self._flushed_at = self._progress_at = time.monotonic()
         self._thread = threading.Thread(target=self._run, name="traceml-writer", daemon=True)
         with suppress(RuntimeError):  # the interpreter is shutting down; `close` does the work
             self._thread.start()
@@ -75,6 +77,14 @@ class Writer(Inbox):
 
     def use_gpu(self, uuid: str) -> None:
         self._context.use_gpu(uuid)
+
+    def fail(self, failure: Failure) -> None:
+        """The exception that ends this rank. After `finally: finish()`, it comes after `close`."""
+        super().fail(failure)
+        files = self._place.files
+        if files and self._closing and self.flush():
+            ended = dataclasses.replace(files.info, state="failed", failure=self.failure)
+            self._guarded(files.save, ended)
 
     def flush(self, timeout: float = 5.0) -> bool:
         """Wait until everything added so far can be read. Returns whether it can."""
@@ -110,7 +120,8 @@ class Writer(Inbox):
     def _wait(self, done: Callable[[float], bool], timeout: float) -> bool:
         asked_at = time.monotonic()
         while not done(min(timeout, FLUSH_S)):
-            if time.monotonic() - max(asked_at, self._progress_at) > timeout:
+            # A folder that hung long ago gets only a short wait. The job may have held the GIL.
+            if time.monotonic() > max(asked_at + timeout / 3, self._progress_at + timeout):
                 self._warn_of_silence()
                 return False
         return True
@@ -139,7 +150,7 @@ class Writer(Inbox):
         request, woken = None, True
         sample_at = time.monotonic()
         while not self._closing:
-            now = time.monotonic()
+            now = self._progress_at = time.monotonic()
             if now >= sample_at:
                 self._guarded(self._sample_stack)
                 sample_at = now + self._sample_gap_s(now)
@@ -183,12 +194,16 @@ class Writer(Inbox):
             gap_s = longest / 2
         return min(longest, max(shortest, gap_s)) * self._random.uniform(0.25, 1.75)
 
-    def _look(self) -> tuple[Position, str | None, str | None]:
-        self._where = self._position(), *stacks.sample(self.thread_id)
-        return self._where
+    def _look(self) -> None:
+        position, (last, *frames) = self._position(), self._where
+        # Once `close` is called, the stack shows only that.
+        fresh = position == last and time.perf_counter_ns() - self._sampled_ns < _FRESH_STACK_NS
+        location, stack = frames if fresh or self._closing else stacks.sample(self.thread_id)
+        self._where = position, location, stack
 
     def _sample_stack(self) -> None:
-        position, location, stack = self._look()
+        self._look()
+        position, location, stack = self._where
         now_ns = time.perf_counter_ns()
         us, self._sampled_ns = (now_ns - self._sampled_ns) // 1000, now_ns
         if self._training_since is None and position.step:
@@ -231,12 +246,13 @@ class Writer(Inbox):
 
     def _write(self, files: RankFiles) -> None:
         self._flushed_at = time.monotonic()
-        # The position first: a step that it shows as finished is then among the rows.
+        if self.rows["steps"]:
+            self._guarded(self._context.read_size)
+        # With no system call between these two, the open step is the one after the last row.
+        taken = self.take()
         beat = self._heartbeat(files)
-        for kind, rows in self.rows.items():
-            if rows or kind == "device":
-                rss_bytes = self._context.rss_bytes() if kind == "steps" else None
-                files.append(kind, self.take(kind), rss_bytes)
+        for kind, rows in taken.items():
+            files.append(kind, rows, self._context.rss_bytes)
         info = files.info
         if (info.source, len(info.notes), info.failure) != (
             self.source,
@@ -248,9 +264,8 @@ class Writer(Inbox):
         self._progress_at = time.monotonic()
 
     def _heartbeat(self, files: RankFiles) -> Heartbeat:
-        # Once `close` is called, the thread's stack shows only that.
-        where = (self._position(), *self._where[1:]) if self._closing else self._look()
-        return heartbeat(*where, self.dropped_rows + files.dropped_rows)
+        self._guarded(self._look)
+        return heartbeat(*self._where, self.dropped_rows + files.dropped_rows)
 
     def _info(self, files: RankFiles) -> RankInfo:
         return dataclasses.replace(

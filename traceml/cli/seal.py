@@ -40,11 +40,12 @@ def seal(run: Annotated[str, typer.Argument(metavar="RUN", help="A run directory
         print(f"Sealed {count} {'rank' if count == 1 else 'ranks'} of {run}.")
     if sealed.live:
         first, *others = sealed.live
+        more = f", as do {len(others)} more" if others else ""
         raise TraceMLError(
-            f"Rank {first.rank} of attempt {first.attempt} seems to be running still "
-            f"(process {first.pid} on {first.host}){f', as do {len(others)} more' if others else ''}"
-            ", so its journal was left alone. Seal again once the job has ended. A rank on another "
-            f"host counts as running until it has been silent for {REMOTE_SILENCE_S:.0f} s."
+            f"Rank {first.rank} of attempt {first.attempt} (process {first.pid} on {first.host}) "
+            f"seems to be running still{more}, so its journal was left alone. Seal again once the "
+            "job has ended. A rank on another host counts as running until it has been silent for "
+            f"{REMOTE_SILENCE_S:.0f} s."
         )
     if not count:
         print(f"{run} is sealed already.")

@@ -34,20 +34,21 @@ def read_journal(run_dir: Path, span: Span, pause: Pause = lambda: None) -> Jour
 
 
 def write_segments(
-    run_dir: Path, journal: JournalReader, pause: Pause = lambda: None, skip: Sequence[str] = ()
-) -> list[str]:
-    """Write a segment for each table that has rows in `journal`, and name those tables.
+    run_dir: Path, journal: JournalReader, done: list[str], pause: Pause = lambda: None
+) -> None:
+    """Write a segment for each table of `journal` that is not yet in `done`, and add it there.
 
     A rank's journals must be sealed in order.
     """
-    tables = {table: rows for table, rows in journal.tables().items() if table not in skip}
-    for table, rows in tables.items():
+    for table, rows in journal.tables().items():
+        if table in done:
+            continue
         pause()
         if table == "environment":
             _update_environment(run_dir, journal.span, rows)
         else:
             write_segment(run_dir / table / journal.span.segment_name, table, [rows])
-    return list(tables)
+        done.append(table)
 
 
 def _update_environment(run_dir: Path, span: Span, changes: pa.Table) -> None:

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
-from traceml.errors import TraceMLError
 from traceml.trace.columns import PendingTables, row_columns
+from traceml.trace.integrity import require_readable
 from traceml.trace.layout import Heartbeat, Span
 from traceml.trace.schema import FORMAT_VERSION, PHASES
 
@@ -77,7 +77,7 @@ def _row_type(kind: str) -> Any:
 def _decoder(kind: str) -> "msgspec.msgpack.Decoder[Any]":
     if kind == "heartbeat":
         return msgspec.msgpack.Decoder(Heartbeat)
-    rows: Any = list[_row_type(kind)]  # type: ignore[misc,valid-type]
+    rows: Any = list[_row_type(kind)]  # type: ignore[misc]
     # Steps come with what turns their clock into Unix time, and with the process's size.
     return msgspec.msgpack.Decoder(tuple[rows, _Int64, _Int64 | None] if kind == "steps" else rows)
 
@@ -145,11 +145,8 @@ class JournalReader:
             sound = magic == MAGIC and _CRC.unpack_from(unread, _FIELDS.size) == (
                 zlib.crc32(unread[: _FIELDS.size]),
             )
-            if sound and version > FORMAT_VERSION:
-                raise TraceMLError(
-                    f"{self.span.journal_name} has trace format {version}, and this TraceML reads "
-                    f"up to format {FORMAT_VERSION}. Upgrade TraceML."
-                )
+            if sound:
+                require_readable(version, self.span.journal_name)
             if not sound or length > MAX_PAYLOAD_BYTES:
                 found = unread.find(MAGIC, 1)
                 # The last few bytes may be the start of the next frame's magic.

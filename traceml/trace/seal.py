@@ -127,7 +127,7 @@ def _seal_rank(
         path = run_dir / JOURNAL_DIR / span.journal_name
         reader = read_journal(run_dir, span)
         done = [table for table in TABLES if _is_covered(run_dir / table, span, segments[table])]
-        write_segments(run_dir, reader, skip=done)
+        write_segments(run_dir, reader, done)
         beat = reader.heartbeat
         if beat and (info.heartbeat is None or beat.time_us > info.heartbeat.time_us):
             dropped_rows = max(info.dropped_rows, beat.dropped_rows)
@@ -142,7 +142,9 @@ def _seal_rank(
         else:
             path.unlink()
     if info.state == "running":
-        state = "failed" if info.failure else "killed"
         end_us = info.heartbeat.time_us if info.heartbeat else None
-        write_info(run_dir, dataclasses.replace(info, state=state, end_us=end_us))
+        info = dataclasses.replace(
+            info, state="failed" if info.failure else "killed", end_us=end_us
+        )
+        write_info(run_dir, info)
     return damaged
