@@ -233,7 +233,7 @@ def _over_steps(
     steady: pl.DataFrame, columns: dict[str, str], unit: Literal["ms", "bytes"], axis: _StepAxis
 ) -> Chart | None:
     level = peaks(steady, columns)
-    return level and Chart("step", unit, [level], attempts=axis.attempts)
+    return Chart("step", unit, [level], attempts=axis.attempts) if level else None
 
 
 def _memory(steady: pl.DataFrame, columns: dict[str, str], axis: _StepAxis) -> Chart | None:

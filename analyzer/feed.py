@@ -129,7 +129,9 @@ def feed(path: str, show: Callable[[Update], None]) -> Iterator[None]:
 
 if __name__ == "__main__":
     end_with_parent()
+    patient_until = time.monotonic() + _PROMPT_FOR_S
     for each in updates(sys.argv[1]):
         # Until the job has written something, the folder is no run, and that is no problem.
-        sys.stdout.buffer.write(msgspec.json.encode(each if each.summary else Update()) + b"\n")
+        early = each.summary is None and time.monotonic() < patient_until
+        sys.stdout.buffer.write(msgspec.json.encode(Update() if early else each) + b"\n")
         sys.stdout.buffer.flush()

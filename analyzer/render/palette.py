@@ -1,7 +1,7 @@
 """One colour per phase and per severity, in every format.
 
-The hues follow Okabe and Ito's colour-blind-safe set. Each is one of a terminal's 256 colours, so
-that a phase looks the same there as in a browser, on a light or a dark background.
+Every pair stays apart under simulated red and green colour blindness. Each is one of a terminal's
+256 colours, so that a phase looks the same there as in a browser.
 """
 
 PHASE_COLOURS = {
@@ -9,11 +9,11 @@ PHASE_COLOURS = {
     "h2d": "#d7d787",
     "forward": "#5fafff",
     "backward": "#005fd7",
-    "sync": "#d787af",
-    "optimizer": "#00875f",
+    "sync": "#af5faf",
+    "optimizer": "#00af5f",
     "checkpoint": "#d75f00",
     "eval": "#afd7ff",
-    "compile": "#af005f",
+    "compile": "#87005f",
     "gc": "#5f5f00",
     "other": "#878787",
 }

@@ -31,7 +31,7 @@ def coverage(update: Update) -> str:
 
 
 def log_line(update: Update) -> str:
-    if (summary := update.summary) is None:
+    if (summary := update.summary) is None or _starting(summary):
         return printable(update.problem or WAITING)
     quiet = wording.facts(summary).get("Quiet", [])
     parts = [coverage(update), _rate(summary), wording.headline(summary.verdict), *quiet]
@@ -43,7 +43,7 @@ def panel_lines(
 ) -> list[str]:
     """At most `height` lines of at most `width` cells."""
     title = Text("──" if unicode else "--", "dim") + Text(" TraceML ", "bold not dim")
-    if (summary := update.summary) is None:
+    if (summary := update.summary) is None or _starting(summary):
         rows = [Text(printable(update.problem or WAITING))]
     else:
         title.append(f"{coverage(update) or summary.run.state} ", "not dim")
@@ -60,6 +60,13 @@ def panel_lines(
     for row in (title, *rows):
         console.print(row, no_wrap=True, overflow="ellipsis" if unicode else "crop")
     return text.getvalue().splitlines()
+
+
+def _starting(summary: Summary) -> bool:
+    """Whether steps are still to come, and nothing has gone wrong before them."""
+    run = summary.run
+    expected = run.state == "running" and run.source != "watch" and not run.steps
+    return expected and summary.verdict.severity == "info" and not summary.ranks.quiet
 
 
 def _rows(update: Update, summary: Summary, width: int, height: int, unicode: bool) -> list[Text]:

@@ -12,8 +12,8 @@ from traceml.analyzer.result import Finding, Layer, Summary
 
 # These keep the file small whatever the run holds. SQL has the rest.
 _MOST_ROWS = 300
-_MOST_STACKS = 4
-_LONGEST_TEXT = 2_000
+_MOST_PLACES, _MOST_STACKS = 40, 4
+_LONGEST_STACK, _LONGEST_KEY, _ENVIRONMENT_TEXT = 2_000, 100, 50_000
 
 _ZOOM = "Drag to zoom, double-click to zoom out."
 _CHARTS = {
@@ -90,6 +90,8 @@ def sections(summary: Summary, aggregates: Aggregates) -> list[Section]:
     for name, (title, hint) in _CHARTS.items():
         if chart := drawn.get(name):
             own = {label: facts[label] for label in facts if homes.get(label) == name}
+            if name == "phases" and not wording.shown_phases(summary):
+                title, own = "Step time", {"Step": [wording.step_line(summary)], **own}
             if chart.trends:
                 own["Trend"] = [_trend(label, slope) for label, slope in chart.trends.items()]
             tables = _phase_tails(summary) if name == "distribution" else []
@@ -133,15 +135,15 @@ def _last_seen(states: Sequence[RankState]) -> Iterator[Section]:
         place = (seen.step, seen.phase, seen.location) if seen else (None, None, None)
         alike.setdefault((state.state, *place), []).append(state)
     # The odd rank out is the interesting one.
-    groups = sorted(alike.items(), key=lambda item: len(item[1]))[:_MOST_ROWS]
+    groups = sorted(alike.items(), key=lambda item: len(item[1]))[:_MOST_PLACES]
     rows, listings = [], []
-    for place, members in groups:
+    for shared, members in groups:
         ranks = rank_list([member.info.rank for member in members])
         failure, heartbeat = members[0].info.failure, members[0].heartbeat
-        error = f"{failure.type}: {failure.message}"[:_LONGEST_TEXT] if failure else None
-        rows.append([ranks, *("" if cell is None else cell for cell in (*place, error))])
+        error = f"{failure.type}: {failure.message}" if failure else None
+        rows.append([ranks, *("" if cell is None else cell for cell in (*shared, error))])
         if heartbeat and heartbeat.stack and not failure:
-            listings.append((f"Stack of {ranks}", heartbeat.stack[-_LONGEST_TEXT:]))
+            listings.append((f"Stack of {ranks}", heartbeat.stack[-_LONGEST_STACK:]))
     header = ["Ranks", "State", "Step", "Phase", "Source", "Error"]
     used = [column for column in range(len(header)) if any(row[column] != "" for row in rows)]
     table = Table([header[c] for c in used], [[row[c] for c in used] for row in rows], len(used))
@@ -179,6 +181,8 @@ def _tables(summary: Summary) -> Iterator[Section]:
     if hot:
         table = Table(("Source", "Phase", "Per step", "Samples"), hot[:_MOST_ROWS], 2)
         hint = "Estimated from samples of the training thread's stack."
+        if summary.run.clock in ("device", "mixed"):
+            hint += " This is the host's time, which includes its waits for the device."
         yield Section("hot-lines", "Hot source lines", hint, tables=[table])
     ledger = [
         (wording.ledger_name(entry.name), duration(entry.seconds * 1000), percent(entry.share))
@@ -189,5 +193,8 @@ def _tables(summary: Summary) -> Iterator[Section]:
         table = Table(("Use", "Time", "Share"), ledger)
         yield Section("ledger", "Where the run's time went", tables=[table])
     if settings := sorted(summary.environment.items())[:_MOST_ROWS]:
-        facts = {key[:60]: [value[:_LONGEST_TEXT]] for key, value in settings}
+        longest = _ENVIRONMENT_TEXT // len(settings)
+        facts = {
+            key[:_LONGEST_KEY]: [x[:longest] + "..." * (len(x) > longest)] for key, x in settings
+        }
         yield Section("environment", "Environment", facts=facts)

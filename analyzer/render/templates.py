@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from jinja2 import Environment
 
 _PACKAGE = "traceml.analyzer.render"
+# One enormous name or message must not make an enormous page.
+_LONGEST_TEXT = 2_000
 
 
 def fill(template: str, **values: object) -> str:
@@ -32,7 +34,9 @@ def _asset(name: str) -> Markup:
 
 
 def _finalize(value: object) -> object:
-    return printable(value) if type(value) is str else value
+    if type(value) is not str:
+        return value
+    return printable(value[:_LONGEST_TEXT]) + "..." * (len(value) > _LONGEST_TEXT)
 
 
 @cache

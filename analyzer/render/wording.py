@@ -18,7 +18,6 @@ _CAUSES = {
     "workers": "in the loader workers",
     "gpu": "on the GPU",
     "host": "on the host",
-    "group": "a group of ranks",
 }
 _LEDGER = {"startup": "start-up", "warmup": "warm-up"}
 
@@ -46,7 +45,7 @@ def qualifier(finding: Finding) -> str:
         cause = f"in {cause}"
     elif cause and finding.status == "INSUFFICIENT DATA":
         cause = None
-    return ", ".join(filter(None, [cause, finding.ranks and rank_list(finding.ranks)]))
+    return ", ".join(filter(None, [cause, rank_list(finding.ranks) if finding.ranks else None]))
 
 
 def headline(finding: Finding) -> str:
@@ -246,15 +245,23 @@ def _ledger(summary: Summary) -> list[str]:
 
 def _hot_lines(summary: Summary) -> list[str]:
     least_ms = _HOT_LINE_SHARE * (summary.step_time.mean_ms or 0)
+    hottest = [hot for hot in summary.locations if hot.ms_per_step >= least_ms]
+    if on_device := summary.run.clock in ("device", "mixed"):
+        # Samples are of the host, whose waits for a busy device cost the step nothing.
+        phases = summary.step_time.phases
+        costly = [name for name, time in phases.items() if time.share >= _HOT_LINE_SHARE]
+        hottest = [hot for hot in hottest if hot.phase in costly]
+    unit = "of host time a step" if on_device else "a step"
     return [
-        f"{hot.location} ({hot.phase}, about {duration(hot.ms_per_step)} a step)"
-        for hot in summary.locations[:_MOST_ROWS]
-        if hot.ms_per_step >= least_ms
+        f"{hot.location} ({hot.phase}, about {duration(hot.ms_per_step)} {unit})"
+        for hot in hottest[:_MOST_ROWS]
     ]
 
 
 def layer_name(layer: Layer) -> str:
     name = layer.layer or "(the model itself)"
+    if layer.kind and name[-1] in "0123456789*":  # a place in a container says little by itself
+        name += f" ({layer.kind})"
     return f"{name} x{layer.count}" if layer.count > 1 else name
 
 

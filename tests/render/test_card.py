@@ -69,6 +69,17 @@ def test_the_card_shows_context_where_there_is_some(named):
     assert {"CPU", "GPU", "Hot", "Layers", "Notes"} <= set(re.findall(r"^\w+", card(named), re.M))
 
 
+def test_the_hosts_wait_for_a_busy_device_is_no_hot_line(tmp_path):
+    stacks = [
+        {"step": step, "us": 50_000, "phase": phase, "location": place}
+        for step in range(200)
+        for phase, place in (("other", "train.py:9 in log"), ("forward", "train.py:5 in main"))
+    ]
+    text = card(analyze(write_run(tmp_path, step_rows(clock="device"), stacks=stacks)).summary)
+    assert re.search(r"train.py:5 in main \(forward, about .* of host time a step\)", text)
+    assert "train.py:9" not in text
+
+
 def test_a_watch_run_shows_its_context_and_no_step_figures(tmp_path):
     samples = {"attempt": [0] * 9, "rank": [0] * 9, "time_us": [n * 10**6 for n in range(9)]}
     samples |= {"cpu_percent": [250.0] * 9, "rss_bytes": [2**30] * 9}

@@ -235,7 +235,8 @@ const TraceML = (() => {
       if (rows) return [0, rows];
       if (!(max > 0)) return [0, 1];
       if (chart.y_unit === "%") return [0, Math.max(max * 1.05, 100)];
-      if (chart.y_unit === "bytes") return [Math.max(min - Math.max(max - min, max / 10) / 2, 0), max + Math.max(max - min, max / 2) / 10];
+      const margin = Math.max((max - min) / 8, max / 20); // so that noise looks flat
+      if (chart.y_unit === "bytes") return [Math.max(min - margin, 0), max + margin];
       return [0, (view.tall || !chart.ceiling ? max : Math.min(max, chart.ceiling)) * 1.06];
     };
     const data = () => (rows ? [edges(level), edges(level).map(() => 0)] : columns(level));
