@@ -2,11 +2,12 @@
 
     python -m benchmarks.diff_sensitivity
 
-Every run is real training (the accuracy suite's plain job) in a fresh process, recorded in auto
-mode. A round runs, in random order, the unchanged job four times and each slowdown once. A
-slowdown is extra CPU work in one phase, as a percentage of the step measured beforehand. A trial
-diffs five consecutive rounds of one variant against the same rounds of an unchanged one, and
-counts as caught when the verdict is REGRESSION and the cause is the planted phase.
+Every run is real training (the accuracy suite's plain job) in a freshly forked process, with the
+recorder's default hooks. A round runs, in random order, the unchanged job four times and each
+slowdown once. A slowdown is extra CPU work in one phase, as a percentage of the step measured
+beforehand. A trial diffs five consecutive rounds of one variant against the same rounds of an
+unchanged one, and counts as caught when the verdict is REGRESSION and the cause is the planted
+phase.
 
 Trials share runs: windows of rounds overlap, and each slowdown meets every unchanged variant. That
 leaves a rate unbiased, but less precise than its count suggests. So the table also gives the
@@ -15,16 +16,14 @@ trials that share no slowed run and, for identical code, no run at all. Leave th
 
 import argparse
 import itertools
-import os
 import random
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-import traceml
 from benchmarks.accuracy.cases import Chore, Job
-from benchmarks.accuracy.record import ENVIRONMENT, forked, prepare, run_rank, stopwatch_ms
+from benchmarks.accuracy.forks import fork_server, prepare, stopwatch_ms
 from traceml.analyzer.analysis import analyze
 from traceml.analyzer.diff.comparison import Experiment, Limits, compare_summaries
 
@@ -34,21 +33,15 @@ CHORES = {"input": "fetch", "forward": "forward", "backward": "backward", "other
 CHANGED = ("REGRESSION", "IMPROVEMENT")
 
 
-def train(place):
-    traceml.init(run_dir=place / "run")
-    run_rank(place, 0)
-    traceml.finish()
-
-
-def record(job, place):
-    if not (place / "stopwatch.json").exists():
-        prepare(job, place)
-        forked(train, place).join()
-    return stopwatch_ms(place)
-
-
-def record_rounds(folder, options):
+def record_rounds(folder, run, options):
     """For each variant, its summaries in the order of the rounds."""
+
+    def record(job, place):
+        if not (place / "stopwatch.json").exists():
+            prepare(job, place)
+            run(place, tool="traceml")
+        return stopwatch_ms(place)
+
     plain = Job(steps=options.steps)
     step_ms = median(record(plain, folder / f"calibration-{index}") for index in range(3))
     jobs = dict.fromkeys(UNCHANGED, plain)
@@ -115,9 +108,9 @@ def main():
     options = parser.parse_args()
     if options.rounds < REPEATS:
         parser.error(f"--rounds must be at least {REPEATS}")
-    os.environ.update(ENVIRONMENT)
-    with tempfile.TemporaryDirectory() as temporary:
-        report(record_rounds((options.keep or Path(temporary)).absolute(), options), options)
+    with tempfile.TemporaryDirectory() as temporary, fork_server() as run:
+        runs = record_rounds((options.keep or Path(temporary)).absolute(), run, options)
+    report(runs, options)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,10 @@ devices of four ranks. Right after a faulty job, the same job runs without the f
 their mean steps, by the job's own stopwatch, is the measured speed-up. For a group or a rotating
 straggler the fix spreads the same work evenly. Leave the machine idle meanwhile.
 
+`--forked` takes half the time or less. Jobs are forked from a process that has imported torch, and
+get the launcher's bootstrap without the launcher (for traceml-ai, an aggregator from its `serve`
+command). The hang and the crash still run under the launchers.
+
 A run is right when the verdict has the planted status, cause and ranks, a second fault is among
 the warnings, and a healthy job has no warning. Speed-ups are scored on the runs that are right.
 MEMORY PRESSURE is not planted, since that would take most of the host's memory.
@@ -17,8 +21,8 @@ MEMORY PRESSURE is not planted, since that would take most of the host's memory.
 traceml-ai gets `init(mode="auto")` and `trace_step` around the whole body of the loop, so that it
 sees the logging, validation and checkpoints too. It names no causes, so it is scored on status and
 rank, through PEER_STATUSES in score.py. Its primary diagnosis counts, but memory growth, contention
-and second faults count from any section, and a run that it marks as failed counts as a crash. Only
-its primary diagnosis can count against it on a healthy job.
+and second faults count from any section, and a run that it marks as failed counts as a crash. One
+rank of a slow group is enough, and only its primary diagnosis counts against it on a healthy job.
 """
 
 import argparse
@@ -37,6 +41,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", default=["*"], help="names or patterns: 'rank_*'")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--peer-python", type=Path, help="record traceml-ai, installed for this")
+    parser.add_argument("--forked", action="store_true", help="skip the start-up of each job")
     parser.add_argument("--verbose", action="store_true", help="list every run, not only misses")
     options = parser.parse_args()
     cases = [case for case in CASES.values() if any(fnmatch(case.name, p) for p in options.cases)]
@@ -45,7 +50,8 @@ def main() -> None:
     if options.stage == "record":
         from benchmarks.accuracy.record import record
 
-        record(options.folder, cases, list(range(1, options.repeats + 1)), options.peer_python)
+        peer = options.peer_python and options.peer_python.absolute()
+        record(options.folder, cases, options.repeats, peer, options.forked)
     else:
         from benchmarks.accuracy.score import score
 

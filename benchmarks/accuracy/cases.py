@@ -131,13 +131,13 @@ FAULTS = (
     fault("slow_shuffle", Job(steps=175, epoch_steps=25), INPUT, "epoch_start", shuffle_ms=70),
     fault(
         "large_checkpoints",
-        Job(steps=150),
+        Job(steps=125),
         WAIT,
         "checkpoint",
         checkpoint_every=25,
         checkpoint_mb=150,
     ),
-    fault("constant_checkpoints", Job(steps=150), WAIT, "checkpoint", checkpoint_every=1),
+    fault("constant_checkpoints", Job(steps=110), WAIT, "checkpoint", checkpoint_every=1),
     fault("long_validation", Job(steps=125), WAIT, "evaluation", eval_every=25, eval_batches=60),
     fault("frequent_validation", Job(steps=170), WAIT, "evaluation", eval_every=10, eval_batches=7),
     fault("collections", Job(steps=130), WAIT, "garbage_collection", collect_every=20),
@@ -179,7 +179,14 @@ FAULTS = (
     fault(
         "worker_leak", Job(steps=400, workers=1), CREEP, "workers", timed=False, worker_keep_kb=1024
     ),
-    fault("too_many_threads", SHORT, "HOST-BOUND", "cpu_contention", same=A_SETTING, threads=64),
+    fault(
+        "too_many_threads",
+        Job(steps=80),
+        "HOST-BOUND",
+        "cpu_contention",
+        same=A_SETTING,
+        threads=64,
+    ),
     fault("busy_neighbours", SHORT, "HOST-BOUND", "cpu_contention", neighbours=4),
     fault(
         "pinned_to_one_core",

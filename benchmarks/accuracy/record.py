@@ -1,162 +1,160 @@
 """Runs the jobs under each tool.
 
-    FOLDER/<tool>/<case>-<repeat>/   job.json, log.txt, run/, and result.json once it is whole
+FOLDER/<tool>/<case>-<repeat>/ holds job.json, log.txt, run/, and result.json once it is whole.
 
 Importing torch takes longer than a job trains. So a few jobs start together and wait at a gate,
 and then train one at a time on an otherwise idle machine.
 """
 
-import contextlib
 import dataclasses
 import fcntl
 import json
-import multiprocessing
 import os
-import shutil
 import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from benchmarks.accuracy.cases import Case, Job
+from benchmarks.accuracy.forks import ENVIRONMENT, JOB_TIMEOUT_S, fork_server, prepare, stopwatch_ms
 
 SCRIPT = Path(__file__).with_name("job.py")
 TOGETHER = 6
-START_TIMEOUT_S = 300
-JOB_TIMEOUT_S = 180
 # A hang is ten seconds without progress. This leaves room for the steps before it.
 HANG_KILLED_AFTER_S = 13
-# The job's own stopwatch leaves out this many steps as warm-up.
-WARMUP_STEPS = 5
 # Without its fault a job is steady, so fewer steps measure it as well.
-FIXED_STEPS = 100
-ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+FIXED_STEPS = 85
+
+# Whether a job that has been started is ready, and the function that lets it train to its end.
+Started = tuple[Callable[[], bool], Callable[[], None]]
 
 
-def record(folder: Path, cases: list[Case], repeats: list[int], peer_python: Path | None) -> None:
-    os.environ.update(ENVIRONMENT)
-    folder = folder.absolute() / ("peer" if peer_python else "traceml")
+def record(folder: Path, cases: list[Case], repeats: int, peer: Path | None, forked: bool) -> None:
+    """`peer` is the interpreter of traceml-ai's environment, if that is the tool to record."""
+    folder = folder.absolute() / ("peer" if peer else "traceml")
     pending = [
         (case, place)
-        for repeat in repeats
+        for repeat in range(1, repeats + 1)
         for case in cases
         if not ((place := folder / f"{case.name}-{repeat}") / "result.json").exists()
     ]
-    for first in range(0, len(pending), TOGETHER):
-        with contextlib.ExitStack() as stack:
-            started = [
-                (case, place, *_start(stack, case.job, place, peer_python))
-                for case, place in pending[first : first + TOGETHER]
-            ]
-            if not peer_python and any(case.fixed for case, *_ in started):
-                forked(os.getpid).join()  # so that the fork server imports torch now
-            for case, place, process, _ in started:
-                _await_ready(case.job, place, process)
-            for case, place, process, gate in started:
-                began = time.monotonic()
-                _train(case.job, process, gate)
-                result = {"exit_code": process.returncode, "step_ms": stopwatch_ms(place)}
-                if case.fixed and not peer_python:
-                    result["fixed_step_ms"] = _time_fixed(case.fixed, place / "fixed")
-                (place / "last.pt").unlink(missing_ok=True)
-                (place / "result.json").write_text(json.dumps(result))
-                print(f"{place.name}: {time.monotonic() - began:.1f} s", file=sys.stderr)
+    with fork_server(peer or sys.executable) as run:
+        for first in range(0, len(pending), TOGETHER):
+            with ExitStack() as stack:
+                batch = [
+                    (case, place, *_start(stack, case.job, place, peer, run if forked else None))
+                    for case, place in pending[first : first + TOGETHER]
+                ]
+                for _, place, ready, _ in batch:
+                    _await(ready, place)
+                for case, place, _, train in batch:
+                    _measure(case, place, train, None if peer else run)
 
 
-def prepare(job: Job, place: Path) -> None:
-    shutil.rmtree(place, ignore_errors=True)
-    place.mkdir(parents=True)
-    (place / "job.json").write_text(json.dumps(dataclasses.asdict(job)))
-    (place / "gate").touch()
+def _measure(case: Case, place: Path, train: Callable[[], None], run) -> None:
+    began = time.monotonic()
+    with ExitStack() as stack:
+        for _ in range(case.job.neighbours):
+            _spawn(stack, [sys.executable, "-c", "while True: pass"], place)
+        train()
+    (place / "last.pt").unlink(missing_ok=True)
+    result = {"step_ms": stopwatch_ms(place)}
+    if case.fixed and run:
+        steps = min(case.fixed.steps, FIXED_STEPS)
+        prepare(dataclasses.replace(case.fixed, steps=steps), place / "fixed")
+        run(place / "fixed", case.fixed.ranks)
+        result["fixed_step_ms"] = stopwatch_ms(place / "fixed")
+    (place / "result.json").write_text(json.dumps(result))
+    print(f"{place.name}: {time.monotonic() - began:.1f} s", file=sys.stderr)
 
 
-def _start(stack: contextlib.ExitStack, job: Job, place: Path, peer_python: Path | None):
+def _start(stack: ExitStack, job: Job, place: Path, peer: Path | None, run) -> Started:
     prepare(job, place)
+    # How a job ends badly is for its launcher to see, so those jobs are never forked.
+    if run is None or job.hang_at is not None or job.crash_at is not None:
+        return _launch(stack, job, place, peer)
+    if peer:
+        return _serve_peer(stack, job, place, peer, run)
+    return lambda: True, partial(run, place, job.ranks, "traceml")
+
+
+def _launch(stack: ExitStack, job: Job, place: Path, peer: Path | None) -> Started:
     gate = stack.enter_context((place / "gate").open())
     fcntl.flock(gate, fcntl.LOCK_EX)
-    ranks = [f"--nproc-per-node={job.ranks}"] if job.ranks > 1 else []
-    if peer_python:
-        with (
-            socket.create_server(("127.0.0.1", 0)) as a,
-            socket.create_server(("127.0.0.1", 0)) as b,
-        ):
-            ports = a.getsockname()[1], b.getsockname()[1]
-        command = [peer_python.absolute().with_name("traceml"), "run", SCRIPT, *ranks]
-        command += [f"--aggregator-port={ports[0]}", f"--master-port={ports[1]}"]
-        command += ["--logs-dir", place, "--run-name=run", "--args", place, "--peer"]
+    job_words = ["run", SCRIPT, *([f"--nproc-per-node={job.ranks}"] if job.ranks > 1 else [])]
+    if peer:
+        options = [f"--aggregator-port={_free_port()}", f"--master-port={_free_port()}"]
+        options += ["--logs-dir", place, "--run-name=run", "--args", place, "--peer"]
+        process = _spawn(stack, [peer.with_name("traceml"), *job_words, *options], place)
     else:
-        command = [sys.executable, "-m", "traceml", "run", SCRIPT, *ranks]
-        command += ["--run-dir", place / "run", "--args", place]
-    with (place / "log.txt").open("w") as log:
-        process = subprocess.Popen(
-            command, cwd=place, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-        )
-    stack.callback(_kill, process)
-    return process, gate
+        options = ["--run-dir", place / "run", "--args", place]
+        process = _spawn(stack, [sys.executable, "-m", "traceml", *job_words, *options], place)
+
+    def train() -> None:
+        fcntl.flock(gate, fcntl.LOCK_UN)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(JOB_TIMEOUT_S if job.hang_at is None else HANG_KILLED_AFTER_S)
+        _terminate(process)
+
+    return lambda: len(list(place.glob("ready-*"))) == job.ranks, train
 
 
-def _await_ready(job: Job, place: Path, process: subprocess.Popen) -> None:
-    deadline = time.monotonic() + START_TIMEOUT_S
-    while len(list(place.glob("ready-*"))) < job.ranks:
-        if process.poll() is not None or time.monotonic() > deadline:
+def _serve_peer(stack: ExitStack, job: Job, place: Path, peer: Path, run) -> Started:
+    """traceml-ai's way for jobs that it does not launch: an aggregator that runs beside them."""
+    port = _free_port()
+    options = [f"--aggregator-port={port}", f"--nproc-per-node={job.ranks}", "--run-name=run"]
+    server = _spawn(
+        stack, [peer.with_name("traceml"), "serve", *options, "--logs-dir", place], place
+    )
+
+    def ready() -> bool:
+        return any(c.laddr.port == port for c in psutil.Process(server.pid).net_connections())
+
+    def train() -> None:
+        address = {"TRACEML_AGGREGATOR_PORT": port, "TRACEML_SESSION_ID": "run"}
+        run(place, job.ranks, "peer", TRACEML_LOGS_DIR=str(place), **address)
+        _terminate(server)
+
+    return ready, train
+
+
+def _await(ready: Callable[[], bool], place: Path) -> None:
+    deadline = time.monotonic() + JOB_TIMEOUT_S
+    while not ready():
+        if time.monotonic() > deadline:
             raise SystemExit(f"{place.name} did not start. See {place / 'log.txt'}")
         time.sleep(0.05)
 
 
-def _train(job: Job, process: subprocess.Popen, gate) -> None:
-    with contextlib.ExitStack() as stack:
-        for _ in range(job.neighbours):
-            stack.callback(_kill, subprocess.Popen([sys.executable, "-c", "while True: pass"]))
-        fcntl.flock(gate, fcntl.LOCK_UN)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(JOB_TIMEOUT_S if job.hang_at is None else HANG_KILLED_AFTER_S)
-    process.terminate()  # as a scheduler would, if it is still running
-    with contextlib.suppress(subprocess.TimeoutExpired):
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def _spawn(stack: ExitStack, command: list, place: Path) -> subprocess.Popen:
+    with (place / "log.txt").open("a") as log:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+        process = subprocess.Popen(command, cwd=place, env=os.environ | ENVIRONMENT, **streams)
+    stack.callback(_kill, process)
+    return process
+
+
+def _terminate(process: subprocess.Popen) -> None:
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired):
         process.wait(JOB_TIMEOUT_S)
 
 
 def _kill(process: subprocess.Popen) -> None:
     if process.poll() is None:
         for child in psutil.Process(process.pid).children(recursive=True):
-            with contextlib.suppress(psutil.NoSuchProcess):
+            with suppress(psutil.NoSuchProcess):
                 child.kill()
         process.kill()
         process.wait()
-
-
-def stopwatch_ms(place: Path) -> float | None:
-    if not (stopwatch := place / "stopwatch.json").exists():
-        return None
-    ends = json.loads(stopwatch.read_text())[WARMUP_STEPS - 1 :]
-    return 1000 * (ends[-1] - ends[0]) / (len(ends) - 1)
-
-
-def _time_fixed(job: Job, place: Path) -> float | None:
-    """The job's mean step, unrecorded."""
-    job = dataclasses.replace(job, steps=min(job.steps, FIXED_STEPS))
-    prepare(job, place)
-    for process in [forked(run_rank, place, rank) for rank in range(job.ranks)]:
-        process.join(JOB_TIMEOUT_S)
-        process.kill()
-    return stopwatch_ms(place)
-
-
-def forked(function, *args):
-    """Start `function` in a fresh process that need not import torch."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.accuracy.job", "pyarrow.parquet"])
-    process = context.Process(target=function, args=args)
-    process.start()
-    return process
-
-
-def run_rank(place: Path, rank: int) -> None:
-    from benchmarks.accuracy import job
-
-    os.environ["RANK"] = str(rank)
-    # Loader workers would otherwise inherit our start method, which the recorded job does not use.
-    multiprocessing.set_start_method(None, force=True)
-    job.main(place)

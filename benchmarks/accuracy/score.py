@@ -70,21 +70,21 @@ def judge_ours(case: Case, name: str, summary: dict, result: dict) -> Outcome:
     return Outcome(case, name, said, right(False), right(True), bool(warnings), predicted, measured)
 
 
-def judge_peer(case: Case, name: str, summary: dict | None, result: dict) -> Outcome:
+def judge_peer(case: Case, name: str, summary: dict | None) -> Outcome:
     if summary is None:
         return Outcome(case, name, "no summary", False)
     primary = summary["primary_diagnosis"]
     sections = [summary.get(key) or {} for key in ("step_time", "step_memory", "process", "system")]
     issues = [issue for section in sections for issue in section.get("issues", ())]
     # Its summary does not name a crash, but it does record that the job failed.
-    failed = summary["run_context"]["run"]["status"] == "failed"
+    failed = (summary.get("run_context") or {}).get("run", {}).get("status") == "failed"
 
     def means(issue: dict, answer: Answer) -> bool:
         return answer.status in PEER_STATUSES.get(issue["status"], {issue["status"]})
 
     def blames(answer: Answer) -> bool:
-        named = [sorted(issue.get("ranks") or ()) for issue in issues if means(issue, answer)]
-        return not answer.ranks or list(answer.ranks) in named
+        named = [set(issue.get("ranks") or ()) for issue in issues if means(issue, answer)]
+        return not answer.ranks or any(ranks and ranks <= {*answer.ranks} for ranks in named)
 
     def found(answer: Answer, among: list[dict]) -> bool:
         among = issues if answer.status in PEER_SECTION_STATUSES else among
@@ -106,7 +106,7 @@ def outcomes(folder: Path, tool: str, cases: list[Case]) -> list[Outcome]:
         if tool == "peer":
             stored = place / "run" / "final_summary.json"
             summary = json.loads(stored.read_text()) if stored.exists() else None
-            found.append(judge_peer(case, place.name, summary, result))
+            found.append(judge_peer(case, place.name, summary))
             continue
         try:
             found.append(
