@@ -17,11 +17,21 @@ from traceml.recorder import exits, session
 from traceml.recorder.inputs import TimedIterable, TimedIterator
 from traceml.recorder.loop import Loop, OpenPhase
 from traceml.recorder.patches import disguise, hide_from_compiler, is_compiling
-from traceml.recorder.warning import warn_once
 
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
 _MODES = ("auto", "selective", "manual")
+# Each mistake is pointed out once, and a job that makes many is not flooded.
+MAX_ADVICE = 8
+_advised: set[str] = set()
+
+
+def _advise(text: str) -> None:
+    # Not a Python warning, which the job may have turned into an error.
+    if text not in _advised and len(_advised) < MAX_ADVICE:
+        _advised.add(text)
+        with contextlib.suppress(OSError, ValueError):
+            print(f"traceml: {text}", file=sys.stderr)
 
 
 def init(
@@ -48,12 +58,14 @@ def init(
 
     recording = session.current() or session.start(mode, chosen)
     recording.tag(tags or {})
-    if recording.mode == "watch" or recording.loop.thread is None:
-        return
+    if recording.loop.thread is None and recording.mode != "watch":
+        return  # in a loader's worker, or after an error of ours
     recording.loop.adopt_thread()
-    if recording.mode != mode or (chosen and recording.phases != chosen):
+    if recording.mode not in (mode, "watch") or (
+        recording.mode == mode == "selective" and recording.phases != chosen
+    ):
         if recording.initialized or recording.loop.step:
-            warn_once(f"Recording has begun in {recording.mode} mode, and init() cannot change it.")
+            _advise(f"Recording has begun in {recording.mode} mode, and init() cannot change it.")
         else:
             recording.loop.safely(recording.hook, mode, chosen)
     recording.initialized = True
@@ -88,13 +100,14 @@ def _choose_dir(recording: session.Session, path: str) -> None:
     in_use = launched or recording.chosen_dir or recording.run_dir or "the default folder"
     if os.path.abspath(in_use) != path:
         fix = "Pass --run-dir to traceml run" if launched else "Call traceml.finish() first"
-        warn_once(f"Recording into {in_use}, not {path}. {fix} to change that.")
+        _advise(f"Recording into {in_use}, not {path}. {fix} to change that.")
 
 
 def finish() -> None:
     """End the recording and seal its files. This also happens when the process exits."""
-    error = sys.exc_info()[1]  # as in `finally: traceml.finish()`
-    session.finish(error if isinstance(error, Exception) else None)
+    if (recording := session.current()) and (error := sys.exc_info()[1]):
+        recording.suspect(error)  # as in `finally: traceml.finish()`
+    session.finish()
 
 
 class _Block:
@@ -115,8 +128,12 @@ class _Block:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return function(*args, **kwargs)
-            with self._again():
-                return function(*args, **kwargs)
+            try:
+                with self._again():
+                    return function(*args, **kwargs)
+            except BaseException as error:
+                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                raise
 
         wrapped = disguise(wrapper, function)
         vars(wrapped).update(getattr(function, "__dict__", {}))
@@ -157,9 +174,7 @@ def _count(name: str, value: Any) -> int | None:
     if getattr(value, "is_cpu", True):  # reading a GPU's tensor would wait for the GPU
         with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
             return int(operator.pos(value))
-    warn_once(
-        f"trace_step({name}=...) takes a number that is on the host, so this one is left out."
-    )
+    _advise(f"trace_step({name}=...) takes a number that is on the host, so this one is left out.")
     return None
 
 
@@ -176,7 +191,7 @@ class _Phase(_Block):
 
     def __init__(self, name: str) -> None:
         if not (isinstance(name, str) and name):
-            warn_once('phase() takes a name, as in phase("augment"), so this one counts as other.')
+            _advise('phase() takes a name, as in phase("augment"), so this one counts as other.')
             name = "other"
         self._name = name
         self._open: list[tuple[Loop, OpenPhase] | None] = []
@@ -216,7 +231,7 @@ def _log(numbers: Any, named: dict[str, Any]) -> None:
     if isinstance(numbers, Mapping):
         named = {**numbers, **named}
     elif numbers is not None:
-        warn_once("log() takes names and numbers, as in log(loss=0.3).")
+        _advise("log() takes names and numbers, as in log(loss=0.3).")
     loop = recording.loop
     # Between an update and the next fetch, the numbers are those of the step that has just ended.
     step = (loop.step or 0) - loop.idle
@@ -238,7 +253,7 @@ def _log_one(recording: session.Session, step: int, name: str, value: Any) -> No
         elif recording.loop.thread == get_ident():
             recording.device.read_later(value, add)
     except (TypeError, ValueError, OverflowError, RuntimeError):
-        warn_once(f"log() takes single numbers, so {name!r} is left out.")
+        _advise(f"log() takes single numbers, so {name!r} is left out.")
 
 
 def trace_input(iterable: Iterable[_T]) -> Iterable[_T]:

@@ -1,7 +1,7 @@
 """Tells the batches that are trained on from those of a validation loop.
 
-A forward without gradients may be validation, or a teacher's pass over the batch that is about to
-be trained on. Its time is held until the job shows which: training follows, or the batch is dropped.
+A forward without gradients may be validation, or a teacher's pass over a batch that is about to be
+trained on. Its time is held until the job shows which, by training or by moving to the next batch.
 """
 
 import weakref

@@ -2,6 +2,9 @@
 
 import functools
 import queue
+import sys
+import threading
+import weakref
 from concurrent.futures import Future
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
@@ -18,26 +21,31 @@ if TYPE_CHECKING:
 # The displaced slot, whether the call is iter(), and the loader's batch size.
 Token = tuple[int, bool, Any]
 Args = tuple[Any, ...]
-# Jobs start a prefetch thread and a queue for each epoch, and only the latest few matter.
-MAX_REMEMBERED = 64
 
 
 @hide_from_compiler
 class Prefetchers:
-    """Threads that read a loader for the training thread, and the queues that they fill."""
+    """Threads that read a loader for the training thread, and the lines that wait for them."""
 
     def __init__(self) -> None:
-        self.threads: dict[int, None] = {}
-        self.queues: dict[int, None] = {}
         self.batch_size: Any = None
-        self.unclaimed = False  # one has fetched since the training thread last asked a Future
+        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._holders: weakref.WeakSet[Any] = weakref.WeakSet()  # their queues and futures
+        self._lines: set[tuple[int, int]] = set()
 
-    @staticmethod
-    def remember(ids: dict[int, None], key: int) -> None:
-        if key not in ids:
-            ids[key] = None
-            for old in list(ids)[:-MAX_REMEMBERED]:
-                ids.pop(old, None)
+    def saw_fetch(self, batch_size: Any) -> None:
+        self._threads.add(threading.current_thread())
+        self.batch_size = batch_size
+
+    def saw_giving(self, holder: Any) -> None:
+        if threading.current_thread() in self._threads:
+            self._holders.add(holder)
+
+    def takes_batches(self, line: tuple[int, int], holder: Any) -> bool:
+        """The line is remembered, as a new queue or future is waited for before it is filled."""
+        if holder in self._holders:
+            self._lines.add(line)
+        return line in self._lines
 
 
 def begin_fetch(loop: "Loop", source: int, is_iter: bool, batch_size: Any) -> Token | None:
@@ -76,7 +84,7 @@ def _begin_iter(loop: "Loop", args: Args, kwargs: Any) -> Token | None:
     if loop.thread != get_ident():
         return None
     loader = args[0]
-    loop.survey.saw_dataset(loader.dataset)
+    loop.survey.saw_iter(id(loader._index_sampler), loader.dataset)
     # A loader and its iterators share one sampler, which no other loader has.
     return begin_fetch(loop, id(loader._index_sampler), True, None)
 
@@ -90,37 +98,39 @@ def _begin_next(loop: "Loop", args: Args, kwargs: Any) -> Token | None:
         loop.survey.saw_loader(id(sampler) if here and not loop.fetching else None, iterator)
     if here:
         return begin_fetch(loop, id(sampler), False, batch_size)
-    prefetchers = loop.prefetchers
-    prefetchers.remember(prefetchers.threads, get_ident())
-    prefetchers.batch_size, prefetchers.unclaimed = batch_size, True
+    loop.prefetchers.saw_fetch(batch_size)
     _hook_handovers()
     return None
 
 
-def _begin_put(loop: "Loop", args: Args, kwargs: Any) -> None:
-    if get_ident() in loop.prefetchers.threads:
-        loop.prefetchers.remember(loop.prefetchers.queues, id(args[0]))
+def _begin_giving(loop: "Loop", args: Args, kwargs: Any) -> None:
+    loop.prefetchers.saw_giving(args[0])
 
 
-def _begin_get(loop: "Loop", args: Args, kwargs: Any) -> Token | None:
-    if id(args[0]) not in loop.prefetchers.queues:
+def _begin_taking(loop: "Loop", args: Args, kwargs: Any) -> tuple[Any, ...] | None:
+    if loop.fetching or loop.thread != get_ident():
         return None
-    return begin_fetch(loop, id(args[0]), False, loop.prefetchers.batch_size)
+    prefetchers, caller = loop.prefetchers, sys._getframe(2)
+    line = id(caller.f_code), caller.f_lasti
+    token = None
+    if prefetchers.takes_batches(line, args[0]):
+        token = begin_fetch(loop, id(prefetchers), False, prefetchers.batch_size)
+    return token, line, args[0]
 
 
-def _begin_result(loop: "Loop", args: Args, kwargs: Any) -> Token | None:
-    prefetchers = loop.prefetchers
-    if not prefetchers.unclaimed or loop.thread != get_ident():
-        return None
-    prefetchers.unclaimed = False
-    return begin_fetch(loop, id(prefetchers), False, prefetchers.batch_size)
+def _end_taking(loop: "Loop", taken: Any, batch: Any, error: BaseException | None) -> None:
+    token, line, holder = taken
+    if token is None:
+        loop.prefetchers.takes_batches(line, holder)  # the first wait can only be learnt from
+    else:
+        end_fetch(loop, token, batch, error)
 
 
 @functools.cache
 def _hook_handovers() -> None:
-    wrap(queue.Queue, "put", "input", _begin_put, end_fetch)
-    wrap(queue.Queue, "get", "input", _begin_get, end_fetch)
-    wrap(Future, "result", "input", _begin_result, end_fetch)
+    for holder, give, take in ((queue.Queue, "put", "get"), (Future, "set_result", "result")):
+        wrap(holder, give, "input", _begin_giving, end_fetch)
+        wrap(holder, take, "input", _begin_taking, _end_taking)
 
 
 @functools.cache

@@ -22,7 +22,7 @@ from traceml.recorder.patches import (
     is_compiling,
     listeners,
 )
-from traceml.recorder.timeline import EVAL, FORWARD, OTHER
+from traceml.recorder.timeline import FORWARD, OTHER
 
 if TYPE_CHECKING:
     from traceml.recorder.loop import Loop
@@ -84,6 +84,8 @@ class Forwards:
 
     def begin(self, module: Any, args: tuple[Any, ...], found: bool) -> Token | None:
         loop = self._loop
+        if loop.enclosed or loop.evaluating:
+            return None
         # A loss or a transform says nothing of whether its batch is trained on.
         is_model = bool(module._modules or module._parameters)
         if loop.thread != get_ident():
@@ -96,8 +98,8 @@ class Forwards:
             loop.survey.saw_model(module)
         if loop.step is None and not loop.begin():
             return None
-        outer = loop.timeline.enter(EVAL if loop.evaluating else FORWARD)
-        if loop.evaluating or not is_model:
+        outer = loop.timeline.enter(FORWARD)
+        if not is_model:
             return outer, False, False
         self.saw_model, loop.idle = True, False
         in_doubt = loop.batches.forwarding(module, args)
@@ -126,6 +128,15 @@ def hook_class_of(module: Any) -> None:
         hook_class_of(inner)
 
 
+def start(compiled: bool) -> None:
+    global has_compiled
+    has_compiled = False
+    if compiled:
+        before_compiling()
+    else:
+        look_for_models()
+
+
 def look_for_models() -> None:
     global _searches_left, _searching
     if _searches_left and not _searching and not has_compiled:
@@ -140,13 +151,21 @@ def stop_looking() -> None:
     _search.undo()
 
 
+@hide_from_compiler
 def hook_existing_models() -> None:
     """The slow way to find models, for when `Module` must be left alone."""
     modules = [m for m in gc.get_objects() if issubclass(type(m), Module) and "_modules" in vars(m)]
     children = {id(child) for module in modules for child in module.children()}
     for module in modules:
         if id(module) not in children:
-            hook_class_of(module)
+            _hook_from(module)
+
+
+def _hook_from(module: Any) -> None:
+    if type(module).forward is Module.forward:  # a mere holder of models, such as a ModuleDict
+        for child in module.children():
+            _hook_from(child)
+    hook_class_of(module)
 
 
 def before_compiling() -> None:

@@ -48,6 +48,11 @@ class OpenPhase:
     slot: int
     outer: int
 
+    @property
+    def is_enclosed(self) -> bool:
+        """Whether it is the user's own, inside a built-in one: a part of a forward, say."""
+        return self.outer < OTHER <= self.slot
+
 
 @hide_from_compiler
 class Loop:
@@ -70,6 +75,7 @@ class Loop:
         self.stepped_in_backward = self.uses_ddp = False
         self.compiling: int | None = None  # the slot that the compiler displaced
         self.evaluating = 0  # open phases called "eval"
+        self.enclosed = 0  # open phases inside which no module is an outermost one
         self.collectives = 0
         self.global_step: int | None = None
         self._owner = threading.current_thread()
@@ -128,6 +134,7 @@ class Loop:
             self.stop()
             return False
         self.session.start_writing_if_likely_rank()
+        self.survey.begin()
         self.timeline.enter(self.timeline.top)
         self.timeline.cut()
         self._start_ns = self.timeline.since_ns
@@ -168,7 +175,7 @@ class Loop:
                 self._epoch,
                 epoch_start,
                 batches if self.watched & 1 << INPUT else None,
-                self.collectives - self._earlier_collectives,
+                self.collectives - self._earlier_collectives if "sync" in listeners else None,
             )
         )
         self._start_ns += sum(phases)
@@ -228,6 +235,7 @@ class Loop:
                 return None
             self.evaluating += slot == EVAL
         self._open_phases.append(opened := OpenPhase(slot, self.timeline.enter(slot)))
+        self.enclosed += opened.is_enclosed
         return opened
 
     def end_phase(self, opened: OpenPhase, error: BaseException | None = None) -> None:
@@ -239,6 +247,7 @@ class Loop:
         while True:
             last = self._open_phases.pop()
             self.evaluating -= last.slot == EVAL
+            self.enclosed -= last.is_enclosed
             # A generator can leave a phase long after whatever surrounded it has ended.
             if self.timeline.top == last.slot:
                 self.timeline.enter(last.outer)
@@ -276,8 +285,8 @@ class Loop:
         if ends_step and not self.stepping:
             self.end_step(error=True)
 
-    def crash(self, error: BaseException) -> Failure:
-        """Describe the exception that ends the job, and give its step a row."""
+    def describe_failure(self, error: BaseException) -> Failure:
+        """A fatal exception, with the step and phase in which it or its cause arose."""
         cause: BaseException | None = error
         seen = set()
         while self._fault and cause is not None and id(cause) not in seen:
@@ -291,8 +300,6 @@ class Loop:
         if self._fault:
             first = self._fault[1]
             fault = replace(fault, step=first.step, phase=first.phase, layer=first.layer)
-        if fault.step == self.step:
-            self.end_step(error=True)
         return fault
 
     def position(self) -> Position:

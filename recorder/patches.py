@@ -75,8 +75,13 @@ def disguise(wrapper: Any, original: Function) -> Function:
     return functools.update_wrapper(wrapper, original, updated=())
 
 
-def around(original: Function, hook: str, begin: Begin, end: End) -> Function:
-    """`original`, with `begin` and `end` called around it while a loop listens to `hook`."""
+def around(
+    original: Function, hook: str, begin: Begin, end: End, adapt: Function | None = None
+) -> Function:
+    """`original`, with `begin` and `end` called around it while a loop listens to `hook`.
+
+    `adapt(args, kwargs)` returns other positional arguments for a call that `begin` has taken up.
+    """
     hide_from_compiler(begin)
     hide_from_compiler(end)
 
@@ -88,6 +93,8 @@ def around(original: Function, hook: str, begin: Begin, end: End) -> Function:
         if loop is not None:
             try:
                 token = begin(loop, args, kwargs)
+                if adapt is not None and token is not None:
+                    args = adapt(args, kwargs)
             except Exception as bug:  # noqa: BLE001
                 loop.give_up(bug)
         try:

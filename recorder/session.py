@@ -15,6 +15,7 @@ from traceml.recorder.patches import Function, hide_from_compiler, listeners
 from traceml.recorder.survey import world_size
 from traceml.recorder.timeline import OTHER, SLOTS
 from traceml.recorder.writer import Writer
+from traceml.trace.layout import Failure
 from traceml.trace.schema import PHASES
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 HOOKABLE = tuple(phase for phase in PHASES if phase != "other")
 # Hooks that a phase cannot do without. Their own time counts as `other` unless it was asked for.
-_NEEDS = {"eval": ("input", "forward", "backward"), "sync": ("backward",), "forward": ("compile",)}
+_NEEDS = {"eval": ("input", "forward", "backward"), "sync": ("backward",)}
 _INSTALL: dict[str, Callable[[], None]] = {
     "input": fetches.hook_loaders,
     "backward": updates.hook_backward,
@@ -64,6 +65,7 @@ class Session:
         self.writer = cast(Writer, self._stand_in)
         self.device = Device(self.writer, _hook_on_device)
         self.deep: Deep | None = None
+        self.suspected: tuple[int, Failure] | None = None
         self.loop = Loop(self)
 
     @property
@@ -91,11 +93,13 @@ class Session:
         loop.unwatched = tuple(SLOTS[name] for name in (hooks | inferred) - set(self.phases))
         for name in hooks & _INSTALL.keys():
             _INSTALL[name]()
+        if mode != "manual":
+            from traceml.integrations._hooks import hook_frameworks  # which builds on this module
+
+            hook_frameworks()
         listeners.update(dict.fromkeys([*hooks, "trace_input"], loop))
         if "forward" in hooks:
-            if pauses.has_compiled():
-                forward.before_compiling()
-            forward.look_for_models()
+            forward.start(compiled=pauses.has_compiled())
 
     def start_writing(self) -> None:
         if self.is_writing:
@@ -160,12 +164,19 @@ class Session:
         if self.is_writing:
             self.writer.flush()
 
+    def suspect(self, error: BaseException) -> None:
+        """Remember an exception that is in flight at the end, and may yet be caught."""
+        if failure := self.loop.safely(self.loop.describe_failure, error):
+            self.suspected = id(error), failure
+
     def close(self, error: BaseException | None) -> None:
         loop = self.loop
         if error is not None and (self.is_writing or world_size() > 1):
             self.start_writing()
-            if failure := loop.safely(loop.crash, error):
+            if failure := loop.safely(loop.describe_failure, error):
                 self.writer.fail(failure)
+                if failure.step == loop.step:
+                    loop.safely(loop.end_step, None, None, True)
         elif loop.turns.waiting:
             loop.safely(loop.end_step_by_optimizer)
         elif loop.step == 0 and loop.thread is not None and not loop.has_blocks:
@@ -261,6 +272,8 @@ def finish(error: BaseException | None = None) -> None:
     if session is not None:
         session.loop.safely(session.close, error)
         _last = session if session.is_writing else _last
+    elif _last is not None and _last.suspected and _last.suspected[0] == id(error):
+        _last.writer.fail(_last.suspected[1])
 
 
 def _after_fork() -> None:

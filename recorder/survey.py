@@ -9,7 +9,7 @@ import torch
 
 from traceml.recorder import forward
 from traceml.recorder.patches import hide_from_compiler, listeners
-from traceml.recorder.timeline import BACKWARD, FORWARD
+from traceml.recorder.timeline import FORWARD
 
 if TYPE_CHECKING:
     from traceml.recorder.loop import Loop
@@ -46,6 +46,10 @@ class Survey:
         self._saw_optimizer = False
         self._largest = (False, -1)
 
+    def begin(self) -> None:
+        if forward.has_compiled and "forward" in listeners:
+            forward.hook_existing_models()
+
     def saw_block(self, model: Any) -> None:
         if isinstance(model, torch.nn.Module):
             if "forward" in listeners:
@@ -58,6 +62,10 @@ class Survey:
     def saw_model(self, model: Any) -> None:
         self._add(model)
         self._loop.session.device.notice(model)
+
+    def saw_iter(self, source: int, dataset: Any) -> None:
+        self._loaders.pop(source, None)  # a loader that is gone may have had this id
+        self.saw_dataset(dataset)
 
     def saw_dataset(self, dataset: Any) -> None:
         if id(dataset) not in self._datasets and len(self._datasets) < MAX_SEEN:
@@ -93,11 +101,11 @@ class Survey:
                 self._describe_model(model)
         if step == 0 and "sync" not in listeners and world_size() > 1:
             self.admit_hidden_sync("The sync phase is not hooked")
-        blind = "forward" in listeners and slots[BACKWARD] and not loop.forwards.saw_model
+        blind = "forward" in listeners and not loop.forwards.saw_model
         if blind:
             loop.watched &= ~(1 << FORWARD)
-            if step == 0 and forward.has_compiled:
-                forward.hook_existing_models()
+            if step == 0:
+                self.begin()
         elif "forward" in listeners and FORWARD not in loop.unwatched:
             loop.watch(FORWARD)
         if step + 1 >= FIRST_STEPS:

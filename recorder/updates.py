@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 from threading import get_ident
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from traceml.recorder.timeline import BACKWARD, FORWARD, OPTIMIZER, OTHER, SYNC
 Args = tuple[Any, ...]
 # Inside any other phase they belong to it: the compiler runs a backward, and so may validation.
 _COMPUTE = (FORWARD, BACKWARD, OPTIMIZER)
+# Any other callable may have attributes that the optimizer reads, so it is passed on as it is.
+_CLOSURES = (FunctionType, MethodType, functools.partial)
 
 
 def _may_train(loop: Loop) -> bool:
@@ -104,10 +107,17 @@ def _begin_update(loop: Loop, optimizer: Any) -> tuple[int, Any] | None:
 
 
 def _begin_step(loop: Loop, args: Args, kwargs: dict[str, Any]) -> tuple[int, Any] | None:
-    if kwargs and callable(kwargs.get("closure")):
-        # Lightning runs the whole of training_step in it, which is not the optimizer's work.
-        kwargs["closure"] = around(kwargs["closure"], "optimizer", _begin_closure, Loop.leave)
     return _begin_update(loop, args[0])
+
+
+@hide_from_compiler
+def _time_closure(args: Args, kwargs: dict[str, Any]) -> Args:
+    """A closure is not the optimizer's work. Lightning runs the whole of training_step in one."""
+    if len(args) > 1 and isinstance(args[1], _CLOSURES):
+        return args[0], around(args[1], "optimizer", _begin_closure, Loop.leave), *args[2:]
+    if kwargs and isinstance(kwargs.get("closure"), _CLOSURES):
+        kwargs["closure"] = around(kwargs["closure"], "optimizer", _begin_closure, Loop.leave)
+    return args
 
 
 def _begin_scaled_step(loop: Loop, args: Args, kwargs: Any) -> tuple[int, Any] | None:
@@ -169,7 +179,7 @@ def hook_optimizers() -> None:
     profile = Optimizer.profile_hook_step
 
     def timed(step: Function) -> Function:
-        wrapper = around(step, "optimizer", _begin_step, _end_update)
+        wrapper = around(step, "optimizer", _begin_step, _end_update, _time_closure)
         vars(wrapper).update(vars(step))
         return wrapper
 

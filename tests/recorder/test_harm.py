@@ -1,0 +1,256 @@
+"""Recording changes nothing about the job."""
+
+import copy
+import inspect
+import io
+import pickle
+import random
+import signal
+import sys
+import traceback
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import traceml
+from tests.recorder.jobs import (
+    COMPUTE,
+    STEP,
+    Descent,
+    Net,
+    Recorded,
+    Rows,
+    X,
+    loader,
+    spend,
+    update,
+)
+from traceml.recorder import batches, warning
+
+
+@pytest.fixture
+def job():
+    model = Net()
+    return model, Descent(model)
+
+
+def test_losses_weights_and_random_state_are_bit_for_bit_the_same(record):
+    def train():
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)
+        layers = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(inplace=True), nn.Dropout()
+        model = nn.Sequential(*layers, nn.Linear(8, 1))
+        optimizer = torch.optim.AdamW(model.parameters())
+        losses = []
+        for _ in range(2):
+            for x in loader(5, 4, shuffle=True):
+                loss = model(x).square().mean()
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                traceml.log(loss=loss)
+                losses.append(loss.item())
+        traceml.finish()
+        weights = {name: value.tolist() for name, value in model.state_dict().items()}
+        states = (
+            torch.get_rng_state().tolist(),
+            random.getstate(),
+            np.random.get_state()[1].tolist(),
+        )
+        return losses, weights, states
+
+    bare = train()
+    with record() as run:
+        assert train() == bare
+    assert len(run.times) == 10
+
+
+def test_copies_hold_nothing_of_ours(record):
+    model = nn.Sequential(nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    data = DataLoader(torch.ones(4, 4), 2)
+    before = [set(vars(thing)) for thing in (model, model[0], optimizer, data)]
+    with record():
+        for x in data:
+            with traceml.trace_step(model):
+                update(model, optimizer, x)
+        saved = io.BytesIO()
+        torch.save([model, copy.deepcopy(model), optimizer, data], saved)
+        assert [set(vars(thing)) for thing in (model, model[0], optimizer, data)] == before
+    assert b"traceml" not in saved.getvalue()
+    assert not (model._forward_hooks or model._forward_pre_hooks or model._backward_hooks)
+
+
+def test_a_class_that_is_pickled_by_value_loads_without_us(record):
+    cloudpickle = pytest.importorskip("ray.cloudpickle")
+
+    class Local(nn.Linear):
+        pass
+
+    class WithoutTraceML(pickle.Unpickler):
+        def find_class(self, module, name):
+            assert not module.startswith("traceml")
+            return super().find_class(module, name)
+
+    model = Local(4, 4)
+    with record():
+        update(model, Descent(model), X)
+        pickled = cloudpickle.dumps(model)
+    assert torch.equal(WithoutTraceML(io.BytesIO(pickled)).load()(X), model(X))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_fx_and_torchscript_see_the_same_model(record):
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+    graph = str(torch.fx.symbolic_trace(model).graph)
+    with record():
+        model(X), model[0](X)
+        traced = torch.fx.symbolic_trace(model)
+        assert str(traced.graph) == graph
+        for other in (traced, torch.jit.script(model), torch.jit.trace(model, X)):
+            assert torch.equal(other(X), model(X))
+            assert torch.equal(copy.deepcopy(other)(X), model(X))
+
+
+def test_loaders_keep_their_types_and_attributes(record, job):
+    class Doubling(DataLoader):
+        def __iter__(self):
+            return (2 * x for x in super().__iter__())
+
+    with record() as run:
+        for x in Doubling(Rows(4), 2):
+            update(*job, x)
+        iterator = iter(loader(3))
+        assert type(iterator) is torch.utils.data.dataloader._SingleProcessDataLoaderIter
+        assert len(iterator) == 3
+        assert "pickle_protocol" in inspect.signature(torch.save).parameters
+        assert list(inspect.signature(job[1].step).parameters) == ["closure"]
+    assert run.times == [STEP] * 2
+
+
+def test_inner_layers_run_none_of_our_code(record):
+    def our_calls(depth):
+        model = nn.Sequential(*[nn.GroupNorm(1, 4) for _ in range(depth)])
+        optimizer = Descent(model)
+        calls = []
+
+        def count(frame, event, argument):
+            name = frame.f_globals.get("__name__", "")
+            if event == "call" and name.startswith("traceml") and "pauses" not in name:
+                calls.append(name)
+
+        with record(f"depth-{depth}"):
+            for step in range(6):
+                sys.setprofile(count if step == 5 else None)
+                update(model, optimizer, X)
+            sys.setprofile(None)
+        return len(calls)
+
+    assert our_calls(1) == our_calls(50) > 0
+
+
+def test_a_step_that_raises_gets_its_own_row_and_the_exception_is_unchanged(record, job):
+    problem = ValueError("bad batch")
+    with record() as run:
+        for index, x in enumerate(loader(3)):
+            try:
+                with traceml.trace_step():
+                    job[0](x)
+                    if index == 1:
+                        raise problem
+            except ValueError as error:
+                assert error is problem
+                assert len(traceback.extract_tb(error.__traceback__)) == 1
+    assert run.column("status") == ["ok", "error", "ok"]
+    assert run.times == [{"input": 2, "forward": 10}] * 3
+    (event,) = run.table("events")
+    assert (event["step"], event["kind"]) == (1, "exception")
+    assert event["detail"] == "ValueError: bad batch"
+    assert "test_harm.py:" in event["location"]
+    assert run.ranks[0]["state"] == "completed"
+
+
+@pytest.mark.parametrize("marked", [False, True])
+def test_running_out_of_memory_is_recorded_with_its_step_and_phase(record, job, marked):
+    def allocate(module, args):
+        if len(args[0]) > 2:
+            torch.empty(2**60, dtype=torch.uint8)
+
+    job[0].linear.register_forward_pre_hook(allocate)
+    train = traceml.trace_step()(update) if marked else update
+    with record() as run:
+        for rows in (2, 3, 3, 2):
+            try:
+                train(*job, torch.ones(rows, 4))
+            except RuntimeError as error:
+                files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+                assert not [name for name in files if "importlib" in name]
+    assert run.column("status") == ["ok", "error", "error", "ok"]
+    events = [(event["kind"], event["step"], event["phase"]) for event in run.table("events")]
+    assert events == [("out_of_memory", 1, "forward"), ("out_of_memory", 2, "forward")]
+
+
+def test_warnings_point_where_they_would_without_us(record):
+    class Noisy(nn.Linear):
+        def __call__(self, x):
+            warnings.warn("call me differently", stacklevel=2)
+            return super().__call__(x)
+
+    model = Noisy(4, 4)
+    with record(), warnings.catch_warnings(record=True, action="always") as seen:
+        model(X), model(X)
+    assert [warning.filename for warning in seen] == [__file__] * 2
+
+
+def test_no_signal_handler_is_installed_and_the_jobs_own_may_save(record, job):
+    def requeue(number, frame):
+        with traceml.phase("checkpoint"):
+            spend(50)
+
+    def handlers():
+        return {number: signal.getsignal(number) for number in signal.valid_signals()}
+
+    previous = signal.signal(signal.SIGUSR1, requeue)
+    before = handlers()
+    job[0].register_forward_pre_hook(lambda *_: signal.raise_signal(signal.SIGUSR1))
+    try:
+        with record() as run:
+            update(*job, X)
+            assert handlers() == before
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert run.times == [COMPUTE | {"checkpoint": 50}]
+
+
+def test_an_exception_from_the_jobs_signal_handler_gets_through_our_code(monkeypatch, record, job):
+    def preempt(number, frame):
+        raise TimeoutError
+
+    previous = signal.signal(signal.SIGUSR1, preempt)
+    monkeypatch.setattr(batches.Batches, "backward", lambda _: signal.raise_signal(signal.SIGUSR1))
+    try:
+        with record(), pytest.raises(TimeoutError):
+            update(*job, X)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
+@pytest.mark.parametrize("broken", ["fetching", "forwarding", "backward", "end_step"])
+def test_a_bug_of_ours_costs_one_warning_and_training_goes_on(monkeypatch, capfd, job, broken):
+    monkeypatch.setattr(warning, "_warned", set())
+    traceml.init(run_dir="run")
+    weights = []
+    for index, x in enumerate(loader(5)):
+        with traceml.trace_step(), traceml.phase("work"):
+            update(*job, x + 1)
+        weights.append(job[0].linear.weight.sum().item())
+        if index == 1:
+            monkeypatch.setattr(batches.Batches, broken, None)
+    traceml.finish()
+    assert len(set(weights)) == 5
+    assert capfd.readouterr().err.count("traceml:") == 1
+    assert Recorded("run").column("step") == [0, 1]
+    assert "no longer recorded" in Recorded("run").ranks[0]["notes"][0]

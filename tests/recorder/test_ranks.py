@@ -1,0 +1,64 @@
+"""A rank's own work is told apart from its wait for the others."""
+
+from statistics import median
+
+import pytest
+
+from tests.processes import ROOT, python
+from tests.recorder.jobs import Recorded
+
+LATE_MS = 150
+STEPS = 6
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    done = python("-m", "tests.recorder.ranks", folder, cwd=ROOT)
+    assert "traceml:" not in done.stderr
+    return lambda name: Recorded(folder / name)
+
+
+def typical_ms(run, rank, *phases):
+    rows = [row for row in run.table("steps") if row["rank"] == rank][1:]
+    return median(sum(row[f"{phase}_us"] for phase in phases) for row in rows) / 1000
+
+
+@pytest.mark.parametrize(
+    ("name", "late_in"),
+    [
+        ("backward", "backward"),
+        ("no_sync", "backward"),
+        ("buffers", "other"),
+        ("compiled", "other"),
+        ("fsdp_backward", "backward"),
+        ("fsdp_forward", "other"),
+        ("barrier", "other"),
+        ("all_reduce", "other"),
+        ("async", "other"),
+        ("objects", "other"),
+    ],
+)
+def test_the_rank_that_waits_is_in_sync_and_the_late_one_at_its_own_work(runs, name, late_in):
+    run = runs(name)
+    assert run.column("rank") == [0] * STEPS + [1] * STEPS
+    assert typical_ms(run, 1, late_in) >= LATE_MS
+    assert typical_ms(run, 0, "sync") > LATE_MS / 2
+    assert typical_ms(run, 0, "forward", "backward", "optimizer", "other") < LATE_MS / 2
+    collectives = run.column("collectives")
+    assert collectives[:STEPS] == collectives[STEPS:]
+    assert min(collectives) > 0
+    assert "strategy.hidden_sync" not in run.environment
+
+
+def test_the_strategy_is_recorded(runs):
+    assert runs("no_sync").environment["strategy"] == "ddp"
+    assert runs("no_sync").environment["model.class"] == "Sequential"
+    assert runs("fsdp_forward").environment["strategy"] == "fsdp2"
+
+
+def test_a_run_that_cannot_see_the_wait_says_so(runs):
+    run = runs("selective")
+    assert run.environment["strategy.hidden_sync"] == "true"
+    assert "waiting for other ranks" in run.ranks[0]["notes"][0]
+    assert [rank["state"] for rank in run.ranks] == ["completed"] * 2
