@@ -37,12 +37,11 @@ def comparable_cells(run: Evidence) -> pl.DataFrame | None:
     ).with_columns(present=pl.len().over("key"))
     present = pl.col("present")
     # In a step that lacks the slow rank, the others' waiting looks like communication.
-    for keep in ((present > 1) & (present == present.max().over("attempt")), present > 1):
-        kept = cells.filter(keep)
-        count = kept["key"].n_unique()
-        if count >= limits.MIN_CHOSEN_STEPS and 2 * count >= cells["key"].n_unique():
-            break
-    if count < limits.MIN_CHOSEN_STEPS:
+    shared = cells.filter(present > 1)
+    kept = shared.filter(present == present.max().over("attempt"))
+    if kept["key"].n_unique() < min(limits.MIN_DRIFT_STEPS, shared["key"].n_unique() / 2):
+        kept = shared
+    if kept["key"].n_unique() < limits.MIN_CHOSEN_STEPS:
         return None
     hiding = _hiding_places(run, phases)
     return _uncover(kept, hiding) if hiding else kept

@@ -39,7 +39,7 @@ def crash(run: Evidence) -> Finding | None:
         return None
     if raised and (uneven := short_of_batches(states)):
         error = raised[0][1]
-        why = sentences(uneven[1], f"They failed with {error.type} for want of it.")
+        why = sentences(uneven[1], f"Those then failed with {error.type}.")
         return _finding(error.phase, why, UNEVEN_ADVICE, uneven[0], error.step, error.location)
     if quiet := [state for state in ended if not state.info.failure]:
         return _death(states, quiet)

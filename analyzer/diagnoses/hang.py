@@ -1,6 +1,7 @@
 """HANG: which rank stopped first, where, and who was only waiting for it."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 import polars as pl
 
@@ -23,6 +24,7 @@ _ADVICE = {
     "sync": "Check that every rank calls the same collectives in the same order, then the network.",
     "checkpoint": "Check the storage, and that every rank takes part in a distributed save.",
 }
+_INTERRUPTION = re.compile(r"KeyboardInterrupt|time(d ?)?out", re.I)
 UNEVEN_ADVICE = (
     "Give every rank the same number of batches (DistributedSampler does), or run the loop inside "
     "DDP's join()."
@@ -58,15 +60,16 @@ def hang(run: Evidence) -> Finding | None:
         return None
     usual_s = (run.data.series.select(pl.median("wall_ms")).item() or 0.0) / 1e3
     limit_s = max(limits.HANG_S, limits.HANG_STEPS * usual_s)
-    slowest = run.data.ranks.select(pl.col(f"{phase}_max_ms").max() for phase in PHASES).row(0)
-    known_s = {phase: (ms or 0.0) / 1e3 for phase, ms in zip(PHASES, slowest, strict=True)}
-    stuck = [found for state in live if (found := _stuck(state, limit_s, known_s))]
+    known_s = _slowest_finished(run)
+    stuck = [found for state in live if (found := _stuck(_rewound(run, state), limit_s, known_s))]
     if not stuck:
         return None
     working = [rank for rank in stuck if rank.phase != "sync"]
     rest = [state for state in states if state.info.rank not in {rank.rank for rank in stuck}]
     if not working and any(state.state == "running" or _busy(state) for state in rest):
         return None  # they wait for a rank that is still at work
+    if not working and any(state.info.failure for state in rest):
+        return None  # they wait for a rank that crashed, which is the cause
     if not working and rest:
         return _abandoned(states, stuck, rest)
 
@@ -90,11 +93,12 @@ def hang(run: Evidence) -> Finding | None:
     who = "every rank" if everyone else rank_list(ranks) if len(states) > 1 else "the job"
     where = f" in {phase_name(phase)}" if phase else ""
     what = f"{who} made no progress for {duration(first.quiet_s * 1e3)}{where}"
-    what += f", at step {first.beat.step:,}."
+    what += f", {'at' if first.phase else 'soon after'} step {first.beat.step:,}."
     advice = _ADVICE.get(phase or "", "Read its stack in the `ranks` view, in `open_stack`.")
     aside = None
     if first.silent:
         aside = "Its process fell silent: it is stopped or dead, or native code holds the GIL."
+        advice = "If the process still exists, `py-spy dump --native --pid PID` shows where it is."
     elif not working and first.beat.batches < (most := max(rank.beat.batches for rank in stuck)):
         aside = f"It had {first.beat.batches:,} batches, and others {most:,}."
         advice = UNEVEN_ADVICE
@@ -114,6 +118,35 @@ def hang(run: Evidence) -> Finding | None:
         sql=_SQL,
         phase=phase,
     )
+
+
+def _slowest_finished(run: Evidence) -> dict[str, float]:
+    """The longest that each phase has taken in a step that ended well, in seconds."""
+    data = run.data
+    longest = [f"{phase}_max_ms" for phase in PHASES]
+    sources = (
+        data.ranks.filter(errors=0).select(longest),
+        data.series.select(longest),
+        data.warmup.select(f"{phase}_ms" for phase in PHASES),
+    )
+    columns = zip(*(frame.max().row(0) for frame in sources), strict=True)
+    return {
+        phase: max(ms or 0.0 for ms in column) / 1e3
+        for phase, column in zip(PHASES, columns, strict=True)
+    }
+
+
+def _rewound(run: Evidence, state: RankState) -> RankState:
+    """A rank as it was when Ctrl-C or a timeout broke into it, going by the step that failed."""
+    error, beat = state.info.failure, state.heartbeat
+    if error is None or beat is None or error.phase not in PHASES or error.phase == "eval":
+        return state
+    rows = run.data.ranks.filter(attempt=state.info.attempt, rank=state.info.rank, errors=1)
+    if rows.is_empty() or not _INTERRUPTION.search(f"{error.type} {error.message}"):
+        return state
+    us = int((rows[f"{error.phase}_max_ms"][0] or 0) * 1e3)
+    beat = replace(beat, step=error.step, phase=error.phase, phase_us=us, location=error.location)
+    return replace(state, heartbeat=beat)
 
 
 def _stuck(state: RankState, limit_s: float, known_s: dict[str, float]) -> _Stuck | None:

@@ -101,10 +101,12 @@ def _lone_mover(run: Evidence, rows: pl.DataFrame) -> str | None:
     phases = [phase for phase in run.mean if phase in rows.columns]
     if not run.wanders or len(phases) < 2:
         return None
-    floors = rows.select(floor(pl.col(phases)))
+    floors = rows.select(floor(pl.col("ms", *phases)))
     lows, highs = (floors.quantile(at).row(0, named=True) for at in (0.05, 0.95))
     moves = {p: highs[p] - lows[p] for p in phases}
-    felt = [p for p in phases if moves[p] >= limits.MIN_CHANGE * sum(lows.values())]
+    # A phase that moves more than the step does is a straggler's, which `ms` leaves out.
+    most = 2 * (highs["ms"] - lows["ms"])
+    felt = [p for p in phases if limits.MIN_CHANGE * lows["ms"] <= moves[p] <= most]
     top = max(felt, key=lambda p: moves[p] / max(lows[p], 1e-6), default=None)
     rest = [phase for phase in phases if phase in COMPUTE and phase != top]
     if top is None or top == "sync" or not rest:

@@ -1,0 +1,43 @@
+"""Short ways to plant things in a built run."""
+
+import numpy as np
+
+from tests.build import START_US
+
+MIB, GIB = 2**20, 2**30
+TABLE = {"source": "table"}
+
+
+def every(period, ms, usual=0.0, offset=0):
+    return lambda step, rank: np.where(step % period == offset, ms, usual)
+
+
+def on(ranks, ms, usual=0.0):
+    return lambda step, rank: np.where(np.isin(rank, ranks), ms, usual)
+
+
+def during(first, stop, ms, usual=0.0):
+    return lambda step, rank: np.where((first <= step) & (step < stop), ms, usual)
+
+
+def scaled(factor):
+    """Compute phases, all multiplied by a function of step and rank."""
+    usual = {"forward": 30, "backward": 60, "optimizer": 8}
+    return {name: lambda s, r, ms=ms: ms * factor(s, r) for name, ms in usual.items()}
+
+
+def samples(count=20, ranks=1, **readings):
+    """A system sample every second and tenth step. A reading may be a function of (index, rank)."""
+    return {
+        "system": [
+            {"rank": rank, "step": 5 + 10 * index, "time_us": START_US + index * 10**6}
+            | {name: v(index, rank) if callable(v) else v for name, v in readings.items()}
+            for rank in range(ranks)
+            for index in range(count)
+        ]
+    }
+
+
+def stacks(phase, location, rank=0):
+    sample = {"rank": rank, "time_us": START_US, "us": 200_000, "phase": phase}
+    return {"stacks": [sample | {"step": step, "location": location} for step in range(10, 20)]}

@@ -1,0 +1,151 @@
+import numpy as np
+import polars as pl
+import pytest
+
+from tests.build import START_US, step_rows, write_run
+from tests.diagnoses.plans import every
+from traceml.trace.layout import Failure, Heartbeat, LaunchInfo, write_info
+
+NOW_US = START_US + 100 * 10**6
+
+
+def seen(phase, seconds, *, state="killed", step=50, collectives=50, batches=50, **info):
+    us = int(seconds * 1e6)
+    location = f"train.py:7 in {phase}"
+    beat = Heartbeat(NOW_US, step, us, phase, us, {phase: us}, collectives, batches, location, None)
+    return {"state": state, "heartbeat": beat, "launch": "x", "end_us": NOW_US, **info}
+
+
+@pytest.fixture
+def ended(tmp_path_factory, report):
+    def build(*ranks, code=-9, silent_s=0, **plan):
+        path = tmp_path_factory.mktemp("run")
+        write_run(path, step_rows(50, len(ranks), **plan), info=lambda rank: ranks[rank])
+        write_info(path, LaunchInfo("x", START_US, NOW_US + silent_s * 10**6, code))
+        return report(path)
+
+    return build
+
+
+def test_the_rank_that_stopped_is_told_from_those_that_wait(ended):
+    waiter = seen("sync", 30, collectives=51)
+    found = ended(waiter, waiter, seen("input", 30), input=50)
+    assert found.warnings == [("HANG", "input"), ("INPUT-BOUND", "slow_fetch")]
+    hang = found.verdict
+    assert (hang.ranks, hang.onset_step, hang.location) == ((2,), 50, "train.py:7 in input")
+    assert "Ranks 0 and 1 only waited" in hang.why
+    assert found.summary.step_time.diagnosis.status == "INPUT-BOUND"
+    assert found.ledger["hang"] == pytest.approx(30)
+    assert found.evidence[0]["rank"][0] == 2
+
+
+@pytest.mark.parametrize(
+    ("seconds", "plan", "status"),
+    [
+        (9, {}, "CRASH"),
+        (11, {}, "HANG"),
+        (19, {"backward": 960}, "CRASH"),
+        (21, {"backward": 960}, "HANG"),
+        (30, {"checkpoint": every(20, 30_000, offset=19)}, "CRASH"),
+        (60, {"checkpoint": every(20, 30_000, offset=19)}, "HANG"),
+    ],
+)
+def test_a_hang_is_longer_than_10_s_20_steps_and_the_past(ended, seconds, plan, status):
+    assert ended(seen("checkpoint", seconds), **plan).said == (status, "checkpoint")
+
+
+def test_waiting_for_a_rank_that_is_still_validating_is_no_hang(ended):
+    assert not ended(seen("eval", 0.1), seen("sync", 60, collectives=51), code=-15).warnings
+
+
+def test_start_up_and_compiling_take_their_time(ended):
+    assert not ended(seen("other", 600, step=None), code=-15).warnings
+    assert not ended(seen("compile", 600), code=-15).warnings
+
+
+def test_a_rank_that_ran_out_of_batches_is_blamed(ended):
+    found = ended(seen("sync", 30, batches=51), seen("other", 0, state="completed"))
+    assert (found.said, found.verdict.ranks) == (("HANG", "sync"), (1,))
+    assert "same number of batches" in found.verdict.next
+    found = ended(seen("sync", 30, batches=51), seen("sync", 30))
+    assert found.verdict.ranks == (1,) and "same number of batches" in found.verdict.next
+
+
+def test_when_all_ranks_wait_alike_nobody_is_blamed(ended):
+    found = ended(seen("sync", 30), seen("sync", 30))
+    assert (found.said, found.verdict.ranks) == (("HANG", "sync"), ())
+
+
+def test_on_a_gpu_counts_say_who_stopped_and_the_phase_may_be_unknown(ended):
+    found = ended(seen("other", 30, collectives=51), seen("input", 30), clock="device")
+    assert (found.said, found.verdict.ranks) == (("HANG", "input"), (1,))
+    assert ended(seen("other", 30), seen("other", 30), clock="device").said == ("HANG", None)
+
+
+def test_silence_is_a_hang_in_an_unknown_phase(ended):
+    found = ended(seen("forward", 0.01), silent_s=40)
+    assert found.said == ("HANG", None) and "GIL" in found.verdict.why
+
+
+@pytest.mark.parametrize(("code", "crashed"), [(-9, True), (139, True), (-15, False), (130, False)])
+def test_a_kill_is_a_crash_unless_it_was_a_request_to_stop(ended, code, crashed):
+    found = ended(seen("backward", 0.01), code=code)
+    assert found.said == ("CRASH" if crashed else "COMPUTE-BOUND", "backward")
+
+
+def failed(kind, message, phase, step=50):
+    failure = Failure(kind, message, step, phase, f"train.py:9 in {phase}")
+    return seen(phase, 0, state="failed", failure=failure)
+
+
+def test_the_first_rank_to_fail_is_blamed(ended):
+    echo = failed("RuntimeError", "Connection closed by peer", "backward")
+    found = ended(echo, failed("ValueError", "bad shape", "forward"), code=1)
+    assert (found.said, found.verdict.ranks) == (("CRASH", "forward"), (1,))
+    assert "ValueError" in found.verdict.why and found.verdict.location == "train.py:9 in forward"
+    assert ended(echo, seen("input", 0.1), code=1).verdict.ranks == (1,)
+
+
+def test_a_hang_outranks_the_ctrl_c_that_ended_it(ended):
+    status = every(50, "error", "ok", offset=49)
+    stop = failed("KeyboardInterrupt", "", "input", step=49)
+    found = ended(stop, code=-2, status=status, input=every(50, 30_000, 1, offset=49))
+    assert (found.said, found.verdict.onset_step) == (("HANG", "input"), 49)
+
+
+def test_waiting_for_a_rank_that_crashed_is_a_crash(ended):
+    found = ended(seen("sync", 600), failed("ValueError", "bad shape", "forward"), code=1)
+    assert (found.said, found.verdict.ranks) == (("CRASH", "forward"), (1,))
+
+
+def test_ctrl_c_is_no_crash(ended):
+    assert not ended(failed("KeyboardInterrupt", "", "forward"), code=1).warnings
+
+
+def test_a_caught_exception_is_no_crash_and_its_time_is_in_the_ledger(diagnosed):
+    found = diagnosed(status=lambda step, rank: np.where(step % 50 == 7, "error", "ok"))
+    assert not found.warnings
+    assert found.ledger["unfinished_steps"] == pytest.approx(0.4, rel=0.05)
+
+
+def test_a_job_that_dies_before_it_trains(tmp_path, report):
+    write_info(tmp_path, LaunchInfo("x", START_US, NOW_US, 3))
+    found = report(tmp_path)
+    assert found.said == ("CRASH", None) and "code 3" in found.verdict.why
+
+
+def test_a_resume_clears_the_crash_and_the_ledger_spans_both_attempts(tmp_path, report):
+    write_run(tmp_path, step_rows(100, noise=0), info={"state": "killed"})
+    write_run(tmp_path, step_rows(100, noise=0, attempt=1))
+    found = report(tmp_path)
+    assert not found.warnings
+    expected = {"startup": 4, "warmup": 0.2, "useful": 19.8, "between_attempts": 988}
+    assert found.ledger == pytest.approx(expected)
+    assert found.summary.run.wall_s == pytest.approx(1012)
+
+
+def test_too_few_steps_give_no_guess(diagnosed):
+    assert diagnosed(5, input=500).said == ("INSUFFICIENT DATA", "steps")
+    assert diagnosed(8, input=500).said == ("INPUT-BOUND", "slow_fetch")
+    rows = step_rows(10).with_columns(pl.col("^.*_us$").exclude("start_us") * 0)
+    assert diagnosed(rows=rows).said == ("INSUFFICIENT DATA", "steps")

@@ -1,0 +1,89 @@
+import pytest
+
+from tests.diagnoses.plans import samples
+
+LAUNCH = ("HOST-BOUND", "launch_overhead")
+CONTENTION = ("HOST-BOUND", "cpu_contention")
+STARVED = {"clock": "device", "caught_up_forward": True, "caught_up_backward": True}
+
+
+def test_a_small_batch_that_cannot_feed_the_gpu_is_not_the_loaders_fault(diagnosed):
+    found = diagnosed(
+        input=20,
+        environment={"loader.batch_size": 2},
+        tables=samples(gpu_util_percent=25, thread_cpu_percent=100),
+        **STARVED,
+    )
+    assert found.warnings == [LAUNCH, ("INPUT-BOUND", "slow_fetch")]
+    assert "Python cannot feed the GPU" in found.verdict.why
+    assert "loader is not the main cost" in found.verdict.why
+    for idea in ("larger batch (it is 2)", "torch.compile", "fused optimizer", ".item()"):
+        assert idea in found.verdict.next
+    assert found.verdict.lost_s == pytest.approx(0.199 * (98 - 0.25 * 119), rel=0.02)
+
+
+def test_an_empty_queue_alone_gives_the_cause_and_no_figure(diagnosed):
+    found = diagnosed(input=40, environment={"optimizer.fused": "true"}, **STARVED)
+    assert found.said == LAUNCH and found.verdict.speedup is None
+    assert "fused" not in found.verdict.next
+
+
+def test_a_gpu_that_only_the_loader_starves_is_input_bound(diagnosed):
+    plan = STARVED | {"caught_up_backward": False}
+    found = diagnosed(input=300, tables=samples(gpu_util_percent=24), **plan)
+    assert found.warnings == [("INPUT-BOUND", "slow_fetch")]
+
+
+@pytest.mark.parametrize(("busy_ms", "starved"), [(55, True), (75, False)])
+def test_six_profiled_steps_show_an_idle_gpu(diagnosed, busy_ms, starved):
+    found = diagnosed(6, info={"source": "profiler"}, clock="device", gpu_busy_us=busy_ms * 1000)
+    assert found.said == (LAUNCH if starved else ("COMPUTE-BOUND", "backward"))
+
+
+def test_copies_that_matter_get_advice_for_the_settings(diagnosed):
+    assert not diagnosed(clock="device", h2d=9).warnings
+    found = diagnosed(clock="device", h2d=30)
+    assert found.said == ("TRANSFER-BOUND", "host_to_device") and "pin_memory" in found.verdict.next
+    pinned = diagnosed(clock="device", h2d=30, environment={"loader.pin_memory": "true"})
+    assert "pin_memory" not in pinned.verdict.next
+
+
+def waiting(percent, **more):
+    readings = {"thread_runqueue_percent": percent, "thread_cpu_percent": 100 - percent}
+    return samples(cpu_limit_cores=2, **readings, **more)
+
+
+def test_it_takes_more_waiting_to_blame_neighbours_than_the_jobs_own_threads(diagnosed):
+    assert not diagnosed(tables=waiting(20), environment={"torch.threads": 2}).warnings
+    found = diagnosed(tables=waiting(20), environment={"torch.threads": 16})
+    assert found.warnings == [CONTENTION] and "OMP_NUM_THREADS=2" in found.verdict.next
+    found = diagnosed(tables=waiting(50), environment={"torch.threads": 1})
+    assert found.warnings == [CONTENTION]
+    assert found.verdict.speedup == pytest.approx(2, rel=0.03)
+
+
+def test_a_quota_is_named(diagnosed):
+    assert "quota" in diagnosed(tables=waiting(20, cpu_throttled_percent=80)).verdict.why
+
+
+def test_a_busy_host_costs_a_well_fed_gpu_nothing(diagnosed):
+    plan = STARVED | {"caught_up_backward": False}
+    assert not diagnosed(tables=waiting(50), environment={"torch.threads": 64}, **plan).warnings
+
+
+def test_far_too_many_threads_are_wrong_even_unmeasured(diagnosed):
+    found = diagnosed(environment={"torch.threads": 64, "cpu.limit_cores": 2})
+    assert found.warnings == [("MISCONFIGURED", "num_threads")]
+
+
+def test_pinned_workers_outrank_the_wait_that_they_cause(diagnosed):
+    load = {"workers_cpu_percent": 100, "workers_runqueue_percent": 300}
+    system = samples(workers=4, workers_cores=1, cpu_limit_cores=16, **load)
+    assert diagnosed(input=200, tables=system).warnings == [("MISCONFIGURED", "worker_affinity")]
+    assert diagnosed(tables=system).said == ("COMPUTE-BOUND", "backward")
+
+
+def test_anomaly_mode(diagnosed):
+    assert not diagnosed(environment={"torch.anomaly_mode": "false"}).warnings
+    found = diagnosed(other=15, environment={"torch.anomaly_mode": "true"})
+    assert found.said == ("MISCONFIGURED", "anomaly_mode")

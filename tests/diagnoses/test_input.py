@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+
+from tests.diagnoses.plans import during, every, samples, stacks
+from traceml.analyzer.diagnoses import Thresholds
+from traceml.errors import TraceMLError
+
+SLOW = ("INPUT-BOUND", "slow_fetch")
+
+
+@pytest.mark.parametrize(("ms", "severity"), [(10, None), (12, "warning"), (35, "critical")])
+def test_slow_fetches_are_rated_by_their_cost(diagnosed, ms, severity):
+    found = diagnosed(input=ms)
+    if severity is None:
+        assert found.said == ("COMPUTE-BOUND", "backward") and not found.warnings
+        return
+    assert (found.said, found.verdict.severity) == (SLOW, severity)
+    assert found.verdict.speedup == pytest.approx((99 + ms) / 99, rel=0.02)
+    assert found.verdict.lost_s == pytest.approx(ms * 0.199, rel=0.02)
+
+
+def test_users_set_the_thresholds(diagnosed):
+    assert diagnosed(input=6, thresholds=Thresholds(0.03, 0.05)).verdict.severity == "critical"
+    assert not diagnosed(input=35, thresholds=Thresholds(0.4, 0.6)).warnings
+    with pytest.raises(TraceMLError, match="warning threshold"):
+        Thresholds(0.5, 0.2)
+
+
+@pytest.mark.parametrize("workers", [2, 8])
+def test_stalls_that_a_median_hides_have_the_period_of_the_workers(diagnosed, workers):
+    found = diagnosed(input=every(workers, 400, 1), environment={"loader.num_workers": workers})
+    assert found.warnings == [("INPUT-BOUND", "recurring_stalls")]
+    assert found.verdict.period_steps == workers
+    assert "num_workers" in found.verdict.why
+    assert found.verdict.speedup == pytest.approx(1 + 4 / workers, rel=0.03)
+    assert found.evidence[0]["input_ms"].min() > 300
+
+
+def test_irregular_stalls_have_no_period(diagnosed):
+    stalled = np.random.default_rng(1).random((200, 1)) < 0.1
+    found = diagnosed(input=lambda step, rank: 1 + 500 * stalled)
+    assert found.said == ("INPUT-BOUND", "recurring_stalls")
+    assert found.verdict.period_steps is None
+
+
+def test_three_kinds_of_waiting_for_input_are_three_findings(diagnosed):
+    found = diagnosed(
+        400,
+        input=lambda step, rank: 40 + 300 * (step % 10 == 5) + 2500 * (step % 50 == 0),
+        epoch_start=lambda step, rank: step % 50 == 0,
+        environment={"loader.num_workers": 4, "loader.persistent_workers": "false"},
+    )
+    assert [(f.cause, f.period_steps) for f in found.findings] == [
+        ("epoch_start", 50),
+        ("slow_fetch", None),
+        ("recurring_stalls", 10),
+    ]
+    assert "persistent_workers=True" in found.verdict.next
+    total_s = found.summary.step_time.phases["input"].mean_ms * 0.399
+    assert sum(finding.lost_s for finding in found.findings) == pytest.approx(total_s)
+
+
+def test_persistent_workers_are_not_recommended_to_those_who_have_them(diagnosed):
+    found = diagnosed(
+        input=every(20, 900, 1),
+        epoch_start=lambda step, rank: step % 20 == 0,
+        environment={"loader.num_workers": 4, "loader.persistent_workers": "true"},
+    )
+    assert found.said == ("INPUT-BOUND", "epoch_start")
+    assert "persistent_workers" not in found.verdict.next
+
+
+@pytest.mark.parametrize(
+    ("workers_cpu", "host_cpu", "why", "advice"),
+    [
+        (390, 60, "busy preparing", "Raise num_workers from 4 to 7"),
+        (390, 98, "busy preparing", "No core is idle, so decode"),
+        (20, 98, "waiting, as for storage", "No core is idle, so move the data"),
+    ],
+)
+def test_the_workers_cpu_tells_decoding_from_storage(diagnosed, workers_cpu, host_cpu, why, advice):
+    system = samples(
+        workers=4, workers_cpu_percent=workers_cpu, host_cpu_percent=host_cpu, cpu_limit_cores=8
+    )
+    verdict = diagnosed(input=80, environment={"loader.num_workers": 4}, tables=system).verdict
+    assert why in verdict.why and advice in verdict.next
+
+
+def test_the_slow_line_is_named(diagnosed):
+    found = diagnosed(input=80, tables=stacks("input", "data.py:12 in __getitem__"))
+    assert found.verdict.location == "data.py:12 in __getitem__"
+
+
+def test_a_cache_that_fills_in_the_first_epoch_is_healthy(diagnosed):
+    found = diagnosed(input=during(0, 70, 45, 1))
+    assert found.said == ("COMPUTE-BOUND", "backward") and "cache" in found.verdict.why
+
+
+def test_one_short_pause_is_chance_and_one_long_stall_has_no_known_cause(diagnosed):
+    assert not diagnosed(40, input=during(20, 21, 600, 1)).warnings
+    assert diagnosed(40, input=during(20, 21, 5000, 1)).said == ("INPUT-BOUND", None)

@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+
+from tests.diagnoses.plans import GIB, MIB, samples
+
+
+def memory(shape):
+    noise = np.random.default_rng(0).uniform(0, 4, size=(200, 1))
+    return lambda step, rank: ((500 + shape(step, rank) + noise) * MIB).astype(int)
+
+
+LEAKS = {
+    "steady": lambda step, rank: step,
+    "slow": lambda step, rank: step / 6,
+    "in lumps": lambda step, rank: step // 30 * 40,
+    "under a sawtooth": lambda step, rank: step + step % 15 * 10,
+    "from halfway": lambda step, rank: np.maximum(step - 110, 0) * 2,
+}
+SOUND = {
+    "a few MiB": lambda step, rank: step / 25,
+    "allocator warm-up": lambda step, rank: np.minimum(step, 15) * 20,
+    "a cache that fills late": lambda step, rank: np.minimum(step, 165) * 2,
+    "a cache that saturates": lambda step, rank: 300 * (1 - np.exp(-step / 60)),
+    "a sawtooth": lambda step, rank: step % 67 * 3,
+    "a sawtooth of two teeth": lambda step, rank: step % 100 * 3,
+    "one allocation": lambda step, rank: 300 * (step > 170),
+}
+
+
+@pytest.mark.parametrize("shape", LEAKS)
+def test_growth_that_goes_on_is_a_leak(diagnosed, shape):
+    found = diagnosed(rss_bytes=memory(LEAKS[shape]))
+    assert found.warnings == [("MEMORY CREEP", "process")]
+    assert found.summary.step_time.diagnosis.status == "COMPUTE-BOUND"
+
+
+@pytest.mark.parametrize("shape", SOUND)
+def test_other_growth_is_not(diagnosed, shape):
+    assert not diagnosed(rss_bytes=memory(SOUND[shape])).warnings
+
+
+@pytest.mark.parametrize(
+    ("used", "severity", "left"), [(2, "warning", "10.2 min"), (7.5, "critical", "51")]
+)
+def test_the_time_left_is_until_the_cgroups_limit(diagnosed, used, severity, left):
+    system = samples(
+        cgroup_used_bytes=int(used * GIB),
+        cgroup_limit_bytes=8 * GIB,
+        host_used_bytes=20 * GIB,
+        host_total_bytes=512 * GIB,
+    )
+    found = diagnosed(noise=0, rss_bytes=lambda step, rank: (500 + step) * MIB, tables=system)
+    creep = found.only("MEMORY CREEP")
+    assert creep.severity == severity
+    assert "1.0 MiB a step" in creep.why and f"8.0 GiB in {left}" in creep.why
+
+
+def test_a_leak_in_a_small_rank_is_not_hidden_by_a_large_one(diagnosed):
+    found = diagnosed(200, 3, rss_bytes=memory(lambda s, rank: 900 * (rank == 0) + s * (rank == 2)))
+    assert found.only("MEMORY CREEP").ranks == (2,)
+
+
+def test_leaks_in_the_workers_and_on_the_gpu(diagnosed):
+    system = samples(workers_private_bytes=lambda index, rank: (100 + 20 * index) * MIB)
+    assert diagnosed(tables=system).warnings == [("MEMORY CREEP", "workers")]
+    assert diagnosed(gpu_allocated_bytes=memory(LEAKS["steady"])).said == ("MEMORY CREEP", "gpu")
+    assert not diagnosed(gpu_peak_bytes=memory(LEAKS["steady"])).warnings
+
+
+@pytest.mark.parametrize(("used", "severity"), [(85, None), (92, "warning"), (98, "critical")])
+def test_pressure_is_critical_only_at_the_limit(diagnosed, used, severity):
+    found = diagnosed(
+        gpu_peak_bytes=used * GIB,
+        gpu_reserved_bytes=99 * GIB,
+        environment={"gpu.total_bytes": 100 * GIB},
+        tables=samples(host_used_bytes=used * GIB, host_total_bytes=100 * GIB),
+    )
+    pressure = [(f.cause, f.severity) for f in found.findings if f.status == "MEMORY PRESSURE"]
+    assert pressure == ([("host", severity), ("gpu", severity)] if severity else [])
+
+
+def test_allocator_retries_are_pressure(diagnosed):
+    plan = {"gpu_peak_bytes": 60 * GIB, "environment": {"gpu.total_bytes": 80 * GIB}}
+    assert not diagnosed(gpu_alloc_retries=1, **plan).warnings
+    assert "expandable_segments" in diagnosed(gpu_alloc_retries=40, **plan).verdict.next

@@ -1,0 +1,158 @@
+import numpy as np
+import polars as pl
+import pytest
+
+from tests.build import step_rows
+from tests.diagnoses.plans import TABLE, on, samples, scaled, stacks
+
+
+def turns(ranks, ms, usual):
+    slow = np.random.default_rng(0).integers(ranks, size=(200, 1))
+    return lambda step, rank: np.where(rank == slow, ms, usual)
+
+
+@pytest.mark.parametrize(
+    ("phase", "usual", "status"),
+    [("input", 1, "INPUT"), ("backward", 60, "COMPUTE"), ("other", 1, "HOST")],
+)
+@pytest.mark.parametrize("ranks", [2, 16])
+def test_one_slow_rank_is_blamed_and_the_waiting_is_not(diagnosed, phase, usual, status, ranks):
+    found = diagnosed(100, ranks, **{phase: on([1], usual + 50, usual)})
+    assert found.warnings == [(f"{status} STRAGGLER", "persistent")]
+    assert (found.verdict.ranks, found.verdict.phase) == ((1,), phase)
+    assert found.verdict.speedup == pytest.approx(1.48, rel=0.04)
+    assert found.evidence[0]["rank"][0] == 1
+
+
+def test_a_small_lag_is_none(diagnosed):
+    found = diagnosed(100, 4, info=TABLE, forward=on([2], 40, 30))
+    assert not found.warnings
+    assert diagnosed(100, 4, info=TABLE, forward=on([2], 45, 30)).verdict.ranks == (2,)
+
+
+@pytest.mark.parametrize(("ranks", "noise"), [(2, 0.25), (64, 0.07)])
+def test_jitter_is_no_straggler(diagnosed, ranks, noise):
+    assert not diagnosed(100, ranks, noise=noise).warnings
+
+
+def test_a_core_that_is_somewhat_slower_is_no_straggler_but_a_gpu_is(diagnosed):
+    plan = scaled(on([1], 1.3, 1))
+    assert not diagnosed(100, 2, **plan).warnings
+    throttle = samples(10, 2, gpu_sm_mhz=900, gpu_throttle=lambda i, rank: "thermal" * rank)
+    verdict = diagnosed(100, 2, clock="device", tables=throttle, **plan).verdict
+    assert verdict.ranks == (1,) and "throttled (thermal)" in verdict.why
+
+
+def test_a_slow_stage_can_only_be_rebalanced(diagnosed):
+    found = diagnosed(
+        60,
+        8,
+        info=lambda rank: TABLE | {"group": f"stage{rank // 2}"},
+        collective_ms=80,
+        forward=on([6, 7], 110, 30),
+    )
+    assert found.warnings == [("COMPUTE STRAGGLER", "group")]
+    assert found.verdict.ranks == (6, 7) and "stage3" in found.verdict.why
+    assert found.verdict.speedup == pytest.approx(260 / 200, rel=0.03)
+
+
+def test_a_bad_rank_is_told_from_the_slow_stage_behind_it(diagnosed):
+    found = diagnosed(
+        60,
+        8,
+        info=lambda rank: TABLE | {"group": f"stage{rank // 2}"},
+        forward=lambda step, rank: 30 + 60 * (rank >= 6) + 200 * (rank == 1),
+    )
+    assert [(f.cause, f.ranks) for f in found.findings] == [("persistent", (1,)), ("group", (6, 7))]
+
+
+def test_a_slow_host_is_a_group(diagnosed):
+    found = diagnosed(60, 8, info=lambda r: {"host": f"n{r // 4}"}, input=on([4, 5, 6, 7], 50, 1))
+    assert found.warnings == [("INPUT STRAGGLER", "group")] and "n1" in found.verdict.why
+
+
+@pytest.mark.parametrize("ranks", [2, 64])
+@pytest.mark.parametrize(("phase", "status"), [("input", "INPUT"), ("gc", "HOST")])
+def test_a_stall_that_rotates_blames_nobody_and_is_counted_once(diagnosed, ranks, phase, status):
+    found = diagnosed(200, ranks, **{phase: turns(ranks, 100, 0)})
+    assert found.warnings == [(f"{status} STRAGGLER", "rotating")]
+    assert (found.verdict.ranks, found.verdict.phase) == ((), phase)
+    assert found.verdict.speedup == pytest.approx(2, rel=0.06)
+
+
+def test_uneven_sequences_are_seen_to_follow_tokens(diagnosed):
+    tokens = np.random.default_rng(0).integers(600, 1400, size=(200, 8))
+    found = diagnosed(200, 8, tokens=tokens, **scaled(lambda step, rank: tokens / 1000))
+    assert found.warnings == [("COMPUTE STRAGGLER", "rotating")] and "tokens" in found.verdict.why
+    assert found.verdict.speedup == pytest.approx(tokens.max(1).mean() / tokens.mean(), rel=0.03)
+
+
+def test_a_loader_that_is_slow_on_every_rank_is_no_straggler(diagnosed):
+    ms = np.random.default_rng(0).uniform(70, 130, size=(200, 4))
+    found = diagnosed(200, 4, input=ms)
+    assert found.warnings == [("INPUT-BOUND", "slow_fetch")]
+    assert found.verdict.speedup == pytest.approx(2.15, rel=0.05)
+
+
+def test_logging_on_rank_0_has_a_period_and_a_line(diagnosed):
+    found = diagnosed(
+        200,
+        2,
+        noise=0.1,
+        other=lambda step, rank: 1 + 400 * (rank == 0) * (step % 10 == 9),
+        tables=stacks("other", "train.py:88 in log_images"),
+    )
+    verdict = found.only("HOST STRAGGLER")
+    assert (verdict.ranks, verdict.period_steps, verdict.onset_step) == ((0,), 10, None)
+    assert verdict.location == "train.py:88 in log_images"
+
+
+def test_a_rank_that_turns_slow_is_a_straggler_and_no_slowdown(diagnosed):
+    found = diagnosed(200, 2, forward=lambda step, rank: 30 + 90 * (rank == 1) * (step >= 120))
+    assert found.warnings == [("COMPUTE STRAGGLER", "persistent")]
+    assert found.verdict.onset_step == 120
+
+
+def test_a_straggler_and_a_drift_are_both_found(diagnosed):
+    plan = scaled(lambda step, rank: (1 + step / 600) * (1 + 0.5 * (rank == 5)))
+    found = diagnosed(300, 8, clock="device", **plan)
+    assert [(f.status, f.cause) for f in found.findings] == [
+        ("COMPUTE STRAGGLER", "persistent"),
+        ("SLOWDOWN", "gradual"),
+    ]
+
+
+@pytest.mark.parametrize(("place", "hidden"), [("forward", "true"), ("backward", None)])
+def test_waiting_that_hides_in_compute_is_not_blamed(diagnosed, place, hidden):
+    rows = step_rows(100, 4, input=on([3], 60, 1))
+    rows = rows.with_columns(pl.col(f"{place}_us") + pl.col("sync_us")).drop("sync_us")
+    found = diagnosed(rows=rows, environment=hidden and {"strategy.hidden_sync": hidden})
+    assert found.warnings == [("INPUT STRAGGLER", "persistent")] and found.verdict.ranks == (3,)
+
+
+def test_waiting_that_a_table_leaves_unexplained_is_not_the_users_code(diagnosed):
+    rows = step_rows(100, 4, backward=on([2], 130, 60))
+    rows = rows.with_columns(pl.col("other_us") + pl.col("sync_us")).drop("sync_us")
+    found = diagnosed(rows=rows, info=TABLE)
+    assert found.warnings == [("COMPUTE STRAGGLER", "persistent")] and found.verdict.ranks == (2,)
+
+
+def test_communication_is_what_the_last_rank_pays(diagnosed):
+    assert not diagnosed(100, 4, collective_ms=10).warnings
+    found = diagnosed(100, 4, collective_ms=50)
+    assert found.warnings == [("COMMUNICATION-BOUND", "collectives")]
+    assert found.verdict.lost_s == pytest.approx(0.05 * 99)
+
+
+def test_a_verdict_from_some_of_the_ranks_says_so(diagnosed):
+    rows = step_rows(100, 4, forward=on([3], 130, 30)).filter(pl.col("rank") < 3)
+    found = diagnosed(rows=rows, info={"world_size": 4})
+    assert found.said == ("COMMUNICATION-BOUND", None)
+    assert "3 of 4 ranks" in found.verdict.why
+    assert found.only("INSUFFICIENT DATA").cause == "ranks"
+
+
+def test_a_straggler_whose_rows_end_early_is_not_taken_for_the_network(diagnosed):
+    rows = step_rows(200, 4, forward=on([3], 130, 30))
+    found = diagnosed(rows=rows.filter((pl.col("rank") < 3) | (pl.col("step") < 40)))
+    assert found.warnings == [("COMPUTE STRAGGLER", "persistent")]
