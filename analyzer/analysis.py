@@ -110,7 +110,7 @@ def _summary(
             name=run.store.name,
             state=run_state(run.store, run.states),
             ranks=ranks.count,
-            steps=step_time.steps + len(aggregates.warmup),
+            steps=_finished_steps(aggregates),
             wall_s=sum(entry.seconds for entry in diagnosis.ledger),
             attempts=len({state.info.attempt for state in run.states}),
             source=sources[-1] if sources else "unknown",
@@ -127,11 +127,18 @@ def _summary(
         system=summarize.system(aggregates),
         gpu=summarize.gpu(aggregates),
         ledger=diagnosis.ledger,
-        locations=summarize.locations(aggregates),
+        locations=summarize.locations(aggregates, step_time),
         layers=summarize_layers(aggregates.layers),
         environment=aggregates.environment,
         notes=(*losses, *gaps.remarks(run.store, aggregates), *_method_notes(aggregates)),
     )
+
+
+def _finished_steps(aggregates: Aggregates) -> int:
+    longest = aggregates.ranks.group_by("attempt").agg((pl.col("rows") - pl.col("errors")).max())
+    # The ranks of a step table need not share their steps.
+    distinct = aggregates.series["steps"].sum() + len(aggregates.warmup)
+    return int(max(longest["rows"].sum(), distinct))
 
 
 def _method_notes(aggregates: Aggregates) -> list[str]:

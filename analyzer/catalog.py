@@ -17,12 +17,15 @@ from traceml.analyzer.feed import RECENT_STEPS, pause_after
 from traceml.analyzer.folder import is_run
 from traceml.analyzer.result import Summary
 from traceml.errors import TraceMLError
-from traceml.trace.layout import JOURNAL_DIR, RANKS_DIR, SUMMARY_JSON
+from traceml.trace.layout import JOURNAL_DIR, LAUNCHES_DIR, RANKS_DIR, SUMMARY_JSON
 from traceml.trace.schema import TABLES
 
 # Deep enough for sweep/config/repeat. The limit on folders keeps a data set from being walked.
 _DEPTH = 3
 _MOST_FOLDERS = 5_000
+# Searching and drawing the page share the live view's budget with the analysis. These weights on
+# their measured costs leave room for each other.
+_CHEAP_SEARCH_S, _SEARCH_WEIGHT, _ANALYSIS_WEIGHT = 0.02, 4.0, 1.4
 # The list answers after this long, and the page asks again for the verdicts that are missing.
 _LIST_PATIENCE_S = 2.0
 # Whole analyses are large, so only those of the runs opened last are kept.
@@ -50,10 +53,20 @@ class Catalog:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
         self._entries: dict[Path, Entry] = {}
+        self._runs: dict[str, Path] = {}
+        self._search_due = 0.0
         self._lock = threading.Lock()  # one analysis at a time, however many pages are open
 
     def find(self) -> dict[str, Path]:
-        """The runs by name, the newest first."""
+        """The runs by name, the newest first. A large tree is searched less often."""
+        if time.monotonic() >= self._search_due:
+            began = time.thread_time()
+            self._runs = self._search()
+            if (cpu_s := time.thread_time() - began) > _CHEAP_SEARCH_S:
+                self._search_due = time.monotonic() + pause_after(_SEARCH_WEIGHT * cpu_s)
+        return self._runs
+
+    def _search(self) -> dict[str, Path]:
         found, queue = [], [(self.folder, 0)]
         for path, depth in queue:
             with suppress(OSError, TraceMLError):  # unreadable, or removed a moment ago
@@ -107,7 +120,8 @@ class Catalog:
         self._entries.pop(run, None)
         # Running runs share one budget, so ten of them cost no more than one.
         sharing = 1 + sum(other.live for other in self._entries.values())
-        due = time.monotonic() + pause_after(sharing * (time.process_time() - began))
+        cpu_s = _ANALYSIS_WEIGHT * (time.process_time() - began)
+        due = time.monotonic() + pause_after(sharing * cpu_s)
         self._entries[run] = replace(entry, changed_ns=changed_ns, due=due)
         whole = [path for path, kept in self._entries.items() if kept.analysis and not kept.live]
         for path in whole[:-_KEPT_ANALYSES]:
@@ -123,11 +137,12 @@ class Catalog:
 
 
 def _changed_ns(run: Path, *folders: str) -> int:
-    """Files are renamed into place, so a folder's time tells when any of its files changed."""
+    """All files but journals are renamed into place, which changes their folder's time."""
+    paths = [run / name for name in folders or (RANKS_DIR, LAUNCHES_DIR, JOURNAL_DIR, *TABLES)]
     times = [0]
-    for folder in folders or (RANKS_DIR, JOURNAL_DIR, *TABLES):
+    for path in paths if folders else (*paths, *run.glob(f"{JOURNAL_DIR}/*")):
         with suppress(OSError):
-            times.append((run / folder).stat().st_mtime_ns)
+            times.append(path.stat().st_mtime_ns)
     return max(times)
 
 

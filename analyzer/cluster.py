@@ -5,8 +5,9 @@ import logging
 import math
 import os
 import socket
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from itertools import pairwise
 from typing import Any
 from urllib.parse import urlsplit
@@ -32,7 +33,8 @@ def ray_mapper(
     run.store.folder.drop_copies()  # the workers cannot see this machine's temporary files
     rows = run.reducible(steps)
     first, last = _bounds(connection, run, steps)
-    with _cluster(address) as ray:
+    # Ray prints its warnings on standard output, where the result goes.
+    with redirect_stdout(sys.stderr), _cluster(address) as ray:
         shared = ray.put((run.store.folder.filesystem, run.unsealed))
         task = ray.remote(num_cpus=1, max_retries=3)(_reduce_range)
         # Every task reads every file's footer, and whole row groups, so more tasks are not free.
@@ -81,7 +83,9 @@ def _cluster(address: str) -> Iterator[Any]:
     except ImportError as error:
         raise missing_extra("ray", "ray") from error
     try:
-        if address not in ("auto", "local"):
+        if address == "local":
+            raise ValueError("TraceML joins a cluster and starts none")
+        if address != "auto":
             # Ray would keep trying for many minutes.
             url = urlsplit(address if "://" in address else f"//{address}")
             socket.create_connection((url.hostname, url.port or 6379), _CONNECT_S).close()

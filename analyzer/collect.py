@@ -68,7 +68,7 @@ def _ranks(sums: pl.DataFrame, states: Sequence[RankState]) -> pl.DataFrame:
     everything = sums.lazy().group_by(keys)
     overall = everything.agg(
         pl.sum("rows"),
-        errors=pl.col("rows").filter(~pl.col("ok")).sum(),
+        errors=pl.col("rows").filter("raised").sum(),
         first_step=pl.min("min_step"),
         last_step=pl.max("max_step"),
         start_us=pl.min("min_start_us"),

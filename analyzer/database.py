@@ -6,6 +6,7 @@ import re
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -38,6 +39,8 @@ _RANK_COLUMNS = {
 IMPORTED = ("profiler", "table")
 # A live run's files can be merged away under a query, which is then simply tried again.
 _TRIES = 4
+# A longer stretch of host times is no backlog: device timing was given up.
+_PENDING_STEPS = 64
 
 _Result = TypeVar("_Result")
 
@@ -79,11 +82,16 @@ class Rows:
     phases: str | None
     stacks: str | None
     # Conditions: for a row of any table in the detected warm-up; for a step that is warm-up,
-    # whether detected or stated; and for a step that did not raise.
+    # whether detected or stated; for a step that raised; and for one whose device times are due.
     warming: str
     warmup: str
-    ok: str
+    raised: str
+    pending: str
     constant: dict[str, str]  # column of steps -> SQL for the one value that it has
+
+    @property
+    def ok(self) -> str:
+        return f"(not {self.raised} and not {self.pending})"
 
 
 def literal(text: str) -> str:
@@ -102,7 +110,10 @@ def connect(filesystems: Iterable[Any] = ()) -> duckdb.DuckDBPyConnection:
         }
     )
     # Each connection is short-lived, and segments never change.
-    connection.execute("set enable_progress_bar = false; set parquet_metadata_cache = true")
+    connection.execute("set parquet_metadata_cache = true")
+    # In a notebook without ipywidgets DuckDB refuses this setting, and shows no bar anyway.
+    with suppress(duckdb.InvalidInputException):
+        connection.execute("set enable_progress_bar = false")
     remote = {type(fs): fs for fs in filesystems if fs is not None}
     for filesystem in remote.values():
         connection.register_filesystem(filesystem)
@@ -234,8 +245,26 @@ class OpenRun:
         # Every pass tests every row with these, so they say no more than they must.
         stated = constant.get("warmup") != "null::BOOLEAN"
         warmup = f"coalesce(warmup, {self.warming})" if stated else self.warming
-        ok = "true" if constant.get("status") == "'ok'::VARCHAR" else "(status = 'ok') is true"
-        return Rows(rows, phases, stacks, self.warming, warmup, ok, constant)
+        all_ok = constant.get("status") == "'ok'::VARCHAR"
+        raised = "false" if all_ok else "(status is distinct from 'ok')"
+        pending = "false" if "clock" in constant else self._pending()
+        return Rows(rows, phases, stacks, self.warming, warmup, raised, pending, constant)
+
+    def _pending(self) -> str:
+        """The condition for the last steps of an unfinished GPU run, which have host times only.
+
+        Those show when work was queued, and would skew figures that are on the device's clock.
+        """
+        if all(state.state == "completed" for state in self.states):
+            return "false"
+        starts = self._connection.execute(f"""
+            select attempt, min(timed) from (
+                select attempt, max(step) as last, max(step) filter (clock = 'device') as timed
+                from ({self.rows("steps")}) group by attempt, rank
+            ) where last - timed between 1 and {_PENDING_STEPS} group by attempt
+        """).fetchall()
+        tests = " or ".join(f"(attempt = {attempt} and step > {step})" for attempt, step in starts)
+        return f"((clock = 'host') is true and ({tests}))" if tests else "false"
 
     def _constant_columns(self) -> dict[str, str]:
         """Most columns of a run hold one value, or none. The footers show which need no reading."""
@@ -320,6 +349,7 @@ class Database:
         self._paths = paths
         self._live = live
         self._stores: list[Store] = []
+        self._has_views = self._checked = False
         self.runs: list[OpenRun] = []
 
     def attempt(self, work: Callable[[], _Result]) -> _Result:
@@ -340,7 +370,7 @@ class Database:
 
     def forget(self) -> None:
         """Look at the files anew before the next work."""
-        self._stores, self.runs = [], []
+        self._stores, self.runs, self._checked = [], [], False
 
     def _open(self) -> None:
         if not self._stores:
@@ -353,7 +383,7 @@ class Database:
                 if names.count(store.name) > 1:
                     store.name = os.fspath(path)
         self.connection = connect(store.folder.filesystem for store in self._stores)
-        self._has_views = self._checked = False
+        self._has_views = False
         self.runs = [OpenRun(self.connection, store) for store in self._stores]
 
     def _repair(self) -> bool:

@@ -77,8 +77,9 @@ def totals(connection: duckdb.DuckDBPyConnection, rows: Rows) -> Frames:
     summed = [*(f"{name}_us" for name in TIMINGS), "samples", "tokens", "batches"]
     greatest = [f"{name}_us" for name in TIMINGS]
     greatest += [*_MEMORY, "gpu_peak_bytes", "gpu_alloc_retries", "step"]
-    # One small key in place of two.
-    kind = f"((not {rows.ok})::tinyint * 2::tinyint + {rows.warmup}::tinyint)"
+    # One small key in place of three.
+    flags = enumerate((rows.warmup, rows.raised, rows.pending))
+    kind = " + ".join(f"{flag}::tinyint * {2**bit}::tinyint" for bit, flag in flags)
     attempt = figure("max", "attempt") if "attempt" in rows.constant else "attempt"
     query = f"""
         select {attempt} as attempt, rank, {kind} as kind,
@@ -89,7 +90,10 @@ def totals(connection: duckdb.DuckDBPyConnection, rows: Rows) -> Frames:
         from ({rows.steps})
         group by {"" if "attempt" in rows.constant else "attempt,"} rank, {kind}
     """
-    named = f"select * exclude (kind), kind < 2 as ok, kind % 2 = 1 as warmup from ({query})"
+    named = f"""
+        select * exclude (kind), kind < 2 as ok, kind & 1 > 0 as warmup, kind & 2 > 0 as raised
+        from ({query})
+    """
     return {"totals": frame(connection, named)}
 
 
@@ -276,7 +280,7 @@ def merged_totals(parts: Sequence[Frames]) -> pl.DataFrame:
     sums = concat(parts, "totals")
     if len(parts) == 1:
         return sums
-    keys = ("attempt", "rank", "ok", "warmup")
+    keys = ("attempt", "rank", "ok", "warmup", "raised")
 
     def merge(name: str) -> pl.Expr:
         column = pl.col(name)

@@ -28,6 +28,7 @@ from traceml.trace.schema import PHASES, TIMINGS
 _BLOCKS = 200
 _SLOWEST = 5
 _LOCATIONS = 20
+_COSTLY_SHARE = 0.05
 _DRIFT_STEPS = 10  # fewer leave one step in each fifth
 # A rank is quiet after this long without progress, well before that counts as a hang.
 _QUIET_S = 5.0
@@ -216,13 +217,17 @@ def gpu(aggregates: Aggregates) -> Gpu | None:
     return None if means[0] is None else Gpu(*(mean or 0.0 for mean in means))
 
 
-def locations(aggregates: Aggregates) -> tuple[Location, ...]:
+def locations(aggregates: Aggregates, steps: StepTime) -> tuple[Location, ...]:
     rows = aggregates.ranks["steps"].sum()
     if not rows or aggregates.stacks.is_empty():
         return ()
+    stacks = aggregates.stacks.drop_nulls()
+    if aggregates.ranks["device_rows"].sum():
+        # Stacks are sampled on the host, whose time costs nothing while the device is busy.
+        costly = [name for name, phase in steps.phases.items() if phase.share >= _COSTLY_SHARE]
+        stacks = stacks.filter(pl.col("phase").is_in(costly))
     costliest = (
-        aggregates.stacks.drop_nulls()
-        .group_by("location", "phase")
+        stacks.group_by("location", "phase")
         .agg(pl.sum("ms") / rows, pl.sum("samples"))
         .sort(-pl.col("ms"), "location", "phase")
     )

@@ -32,7 +32,7 @@ def duration(ms: float) -> str:
         return f"{ms / 1e3:.1f} s"
     if size >= 1e3:
         return f"{ms / 1e3:.2f} s"
-    return f"{ms:.{0 if size >= 100 or size == 0 else 1 if size >= 1 else 2}f} ms"
+    return f"{ms:.{0 if size >= 99.95 or size == 0 else 1 if size >= 0.995 else 2}f} ms"
 
 
 def size(count: float) -> str:

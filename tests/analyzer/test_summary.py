@@ -155,3 +155,13 @@ def test_users_set_the_thresholds(tmp_path):
 def test_the_analyzer_does_not_import_torch(tmp_path):
     code = "import sys, traceml; traceml.load(sys.argv[1]).summary(); print('torch' in sys.modules)"
     assert python("-c", code, build_run(tmp_path)).stdout == "False\n"
+
+
+def test_steps_that_await_their_device_times_are_counted_but_not_averaged(tmp_path):
+    rows = step_rows(50, noise=0, other=lambda s, r: 1 + 900 * (s >= 47))
+    step = pl.col("step")
+    clock = pl.when(step.is_between(1, 46)).then(pl.lit("device")).otherwise(pl.lit("host"))
+    write_run(tmp_path, rows.with_columns(clock=clock), info={"state": "killed"})
+    summary = analyze(tmp_path).summary
+    assert (summary.run.steps, summary.run.clock, summary.step_time.mean_ms) == (50, "device", 100)
+    assert summary.notes == ()
