@@ -59,7 +59,10 @@ def decimal_mark(sheet: Sheet, columns: Mapping[str, Column], notes: list[str]) 
     if not texts:
         return None
     value = pl.col("value")
-    cells = sheet.cells.select(ROW, *texts).unpivot(index=ROW, variable_name="header")
+    cells = pl.concat(
+        pl.DataFrame({ROW: sheet.cells[ROW], "header": header, "value": sheet.cells[header]})
+        for header in texts
+    )
     cells = cells.with_columns(value.str.strip_chars().str.strip_chars_end(" mnsu")).sort(
         ROW, maintain_order=True
     )

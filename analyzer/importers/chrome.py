@@ -151,7 +151,7 @@ def _whole_events(text: bytes) -> tuple[list[Event], int]:
     cuts = list(_BETWEEN_EVENTS.finditer(text, max(0, len(text) - _TAIL_BYTES)))
     for cut in reversed((cuts or list(_BETWEEN_EVENTS.finditer(text)))[-_CUTS_TRIED:]):
         try:
-            return _decode(b"[%b]" % memoryview(text)[: cut.start() + 1], list[Event]), cut.end()
+            return _decode(b"[%b]" % text[: cut.start() + 1], list[Event]), cut.end()
         except msgspec.ValidationError:
             raise
         except msgspec.DecodeError:

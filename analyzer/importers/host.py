@@ -83,8 +83,10 @@ def _passes(
 
     A pass runs from the model's first operator to the last operator before the next marked span.
     """
-    # An optimizer that holds a backward runs a closure, and so the model too.
-    barriers = fetch | backward | optimizer[optimizer.count(backward.start) == 0]
+    # An optimizer that is given a closure runs the model itself, until its last backward.
+    last_backward = np.append(-np.inf, backward.end)[np.searchsorted(backward.start, optimizer.end)]
+    updates = Intervals(np.clip(last_backward, optimizer.start, optimizer.end), optimizer.end)
+    barriers = fetch | backward | updates
     if not len(backward):
         barriers |= Intervals(steps.host.end, steps.host.end)
     stretches = Intervals(np.append(-np.inf, barriers.end), np.append(barriers.start, np.inf))

@@ -71,4 +71,6 @@ class Timeline:
     def time(self, label: int, within: Intervals) -> Times:
         """How long `label` holds in each interval, all of which lie between the outer edges."""
         total = np.append(0.0, np.cumsum(np.diff(self.edges) * (self.labels[:-1] == label)))
-        return np.interp(within.end, self.edges, total) - np.interp(within.start, self.edges, total)
+        before, after = (np.interp(at, self.edges, total) for at in (within.start, within.end))
+        spent: Times = after - before
+        return spent

@@ -4,7 +4,6 @@ import csv
 import io
 import itertools
 import json
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,8 +23,7 @@ TEXT_CHUNK_ROWS = 100_000
 PARQUET_CHUNK_ROWS = 2**19
 _TITLE_LINES = 200
 _DELIMITERS = ",;\t| "
-# A comment or a Markdown fence. A spreadsheet's #DIV/0! or #N/A is a cell, and no comment.
-_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]|#+[,;\t])|//|```")
+_COMMENT_MARKS = ("#", "//", "```")
 
 
 @dataclass(frozen=True)
@@ -134,7 +132,14 @@ def _records(
     needed = max(positions) + 1
     width = max(at for at, header in enumerate(headers) if header) + 1
     spelled = [normal(header) for header in headers[:width]]
-    uncommented = ("\n" if _COMMENT.match(line) else line for line in lines)
+
+    def is_comment(line: str) -> bool:
+        """A row may start with a mark too, as a spreadsheet's #DIV/0! does."""
+        return line.startswith(_COMMENT_MARKS) and (
+            line.startswith(("# ", "// ")) or line.count(delimiter) < width - 1
+        )
+
+    uncommented = ("\n" if is_comment(line) else line for line in lines)
     reader = csv.reader(uncommented, delimiter=delimiter, skipinitialspace=True)
 
     def wrong(line: int, problem: str) -> TraceMLError:
@@ -177,7 +182,7 @@ def _json_lines(path: Path, names: Names) -> Iterator[Sheet]:
         lines = (
             (n, line)
             for n, line in enumerate(_lines(path, stream), 1)
-            if line.strip() and not _COMMENT.match(line)
+            if line.strip() and not line.startswith(_COMMENT_MARKS)
         )
         while True:
             rows = []

@@ -227,6 +227,13 @@ def test_a_mapped_column_takes_the_place_of_one_with_our_name(read):
     assert imported.ms("wall") == [250, 1750, 500]
 
 
+@pytest.mark.parametrize("name", ["value", "header", "cell", "*", "a=b"])
+def test_any_name_can_be_mapped_and_a_column_can_serve_twice(name, read):
+    columns = {"step": "i", "global_step": "i", "wall_s": name}
+    steps = read(f"key,i,{name}\n#1,7,1.5\n#2,8,2\n#a comment\n", columns=columns).steps
+    assert steps.select("step", "global_step", "wall_us").rows() == [(7, 7, 1.5e6), (8, 8, 2e6)]
+
+
 def test_an_unmapped_wandb_export_is_told_how_to_map_it(refused):
     message = refused("_step,_runtime,loss\n0,1.5,3\n")
     assert "--column step=_step" in message

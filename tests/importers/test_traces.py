@@ -147,6 +147,7 @@ def test_a_closure_inside_the_optimizer_is_forward_and_backward(read):
     for start in (1, 11):
         profile.op("aten::linear", start, start + 2)
         profile.op(NODE, start + 2, start + 6)
+    profile.op("aten::mm", 18, 19, gradients=False)  # the update's own, as in Muon
     assert phases(read(profile)) == {"forward": 4, "backward": 8, "optimizer": 8}
 
 
