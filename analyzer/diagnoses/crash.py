@@ -30,7 +30,8 @@ def crash(run: Evidence) -> Finding | None:
     if not states and code and _signal(code) not in _REQUESTS:
         why = f"The job {_how(code)} before it began to train."
         return _finding(None, why, "Read the end of the job's output.", (), None, None)
-    ended = [state for state in states if state.state in ("failed", "killed")]
+    # Of a rank whose metadata is missing, as in a half-made copy, the end is not known.
+    ended = [s for s in states if s.state in ("failed", "killed") and s.info.source != "unknown"]
     raised = [(state, state.info.failure) for state in ended if state.info.failure]
     own = [(state, error) for state, error in raised if not _is_echo(error)]
     if errors := [(state, error) for state, error in own if error.type != "KeyboardInterrupt"]:

@@ -55,7 +55,7 @@ def short_of_batches(states: list[RankState]) -> tuple[tuple[int, ...], str] | N
 
 def hang(run: Evidence) -> Finding | None:
     states = last_attempt(run.data.states)
-    live = [state for state in states if state.state != "completed"]
+    live = [s for s in states if s.state != "completed" and s.info.source != "unknown"]
     if not live or run.source == "watch":
         return None
     usual_s = (run.data.series.select(pl.median("wall_ms")).item() or 0.0) / 1e3

@@ -2,23 +2,23 @@ import itertools
 
 import pytest
 
-import traceml
 from tests.build import step_rows, write_run
-from traceml.analyzer.analysis import analyze
+from traceml.analyzer.analysis import analyze_database
 from traceml.analyzer.diagnoses import Thresholds
+from traceml.analyzer.run import Run, open_database
 
 
 class Report:
     """An analysis, after checking what has to hold of every one."""
 
     def __init__(self, path, thresholds):
-        self.summary = analyze(path, thresholds=thresholds).summary
+        database = open_database([path], None)
+        self.summary = analyze_database(database, thresholds=thresholds).summary
         self.findings, self.verdict = self.summary.findings, self.summary.verdict
         self.ledger = {entry.name: entry.seconds for entry in self.summary.ledger}
         self.warnings = [(f.status, f.cause) for f in self.findings if f.severity != "info"]
         self.said = (self.verdict.status, self.verdict.cause)
-        run = traceml.load(path)
-        self.evidence = [run.sql(finding.sql) for finding in self.findings]
+        self.evidence = [Run(database).sql(finding.sql) for finding in self.findings]
         for finding, rows in zip(self.findings, self.evidence, strict=True):
             assert len(rows) or not self.summary.run.steps, finding.sql
             for text in (finding.why, finding.next):
