@@ -31,7 +31,6 @@ def main():
     parser.add_argument("--steps", type=int, default=120)
     args = parser.parse_args()
 
-    dist.init_process_group("gloo")
     torch.manual_seed(0)
     latency_s = 0.005 if dist.get_rank() == args.slow_rank else 0
     shards = Shards(args.steps * 4 * dist.get_world_size(), latency_s)
@@ -47,8 +46,9 @@ def main():
         optimizer.step()
     if dist.get_rank() == 0:
         print(f"final loss {loss.item():.3f}")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
+    dist.init_process_group("gloo")
     main()
+    dist.destroy_process_group()

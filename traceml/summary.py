@@ -37,7 +37,7 @@ def final_summary(print_text: bool = False) -> dict[str, Any] | None:
         return None
     session.flush()
     recording = session.last()
-    run_dir = recording and recording.run_dir or os.environ.get("TRACEML_RUN_DIR")
+    run_dir = (recording and recording.run_dir) or os.environ.get("TRACEML_RUN_DIR")
     if not run_dir:
         _warn("nothing has been recorded. Call traceml.init() before training")
         return None

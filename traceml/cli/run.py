@@ -17,6 +17,7 @@ from typer.core import TyperCommand
 from traceml.errors import TraceMLError
 
 _TAIL = "traceml.tail"
+_UNSET = ("", "0", "false", "no", "off")  # as the recorder reads TRACEML_DISABLED
 
 
 class View(StrEnum):
@@ -130,7 +131,8 @@ def _job_command(recorder: str, help_text: str) -> Callable[..., None]:
             workers=nproc_per_node,
             run_dir=_folder(run_dir or os.environ.get("TRACEML_RUN_DIR")),
             tags=_tags(tag or []),
-            disabled=disable_traceml or os.environ.get("TRACEML_DISABLED") == "1",
+            disabled=disable_traceml
+            or os.environ.get("TRACEML_DISABLED", "").lower() not in _UNSET,
         )
         code = launch(job)
         if code == -signal.SIGINT:

@@ -110,7 +110,7 @@ def _hook_accelerator(module: Any) -> None:
 
 
 def _hook_accelerates_optimizer(module: Any) -> None:
-    """Accelerate has no global step. The count that Adam and its kin save with their state serves."""
+    """Accelerate has no global step, but Adam and its kin save a count with their state."""
 
     def count_from(
         default: int | None, loop: Loop, optimizer: Any, result: Any, error: Any

@@ -21,15 +21,10 @@ _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK",
 
 
 def attach_recorder() -> None:
-    watching = os.environ.get("_TRACEML_MODE") == "watch"
-    if watching and not _claim_rank():
-        return
-    from traceml.integrations._hooks import hook_frameworks
-    from traceml.recorder import session
+    if os.environ.get("_TRACEML_MODE") != "watch" or _claim_rank():
+        from traceml.recorder.session import attach
 
-    session.attach()
-    if session.ensure() is not None:
-        hook_frameworks()
+        attach()
 
 
 def _claim_rank() -> bool:

@@ -1,0 +1,49 @@
+"""Real training with a planted fault, from `traceml run` to the verdict."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import traceml
+from tests.launcher.jobs import summary
+from tests.processes import cli
+
+PLANTED = Path(__file__).with_name("planted.py")
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "cause"),
+    [
+        ("input", "INPUT-BOUND", "slow_fetch"),
+        ("compute", "COMPUTE-BOUND", "forward"),
+        ("between", "WAIT-HEAVY", "user_code"),
+        ("leak", "MEMORY CREEP", "process"),
+    ],
+)
+def test_one_process_is_diagnosed_and_timed_as_by_a_stopwatch(tmp_path, fault, status, cause):
+    done = cli("run", PLANTED, "--run-dir", tmp_path, "--args", fault)
+    verdict = summary(tmp_path)["verdict"]
+    assert (verdict["status"], verdict["cause"]) == (status, cause), done.stdout
+    if fault == "between":
+        assert verdict["location"].endswith("in upload_metrics")
+
+    stopwatch_ms = float(done.stdout.split()[1])
+    recorded = traceml.load(tmp_path).sql("select avg(wall_ms) from steps where step >= 5")
+    assert recorded.item() == pytest.approx(stopwatch_ms, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("fault", "rank", "status"),
+    [("input", 1, "INPUT STRAGGLER"), ("compute", 0, "COMPUTE STRAGGLER")],
+)
+def test_the_slow_one_of_two_gloo_ranks_is_blamed(tmp_path, fault, rank, status):
+    done = cli("run", PLANTED, "--run-dir", tmp_path, "--nproc-per-node=2", "--args", fault, rank)
+    result = summary(tmp_path)
+    assert (result["verdict"]["status"], result["verdict"]["ranks"]) == (status, [rank]), (
+        done.stdout
+    )
+    assert (result["run"]["state"], result["run"]["ranks"]) == ("completed", 2)
+
+    assert done.stdout.endswith((tmp_path / "final_summary.txt").read_text())
+    assert result == json.loads(cli("analyze", tmp_path, "--format=json").stdout)

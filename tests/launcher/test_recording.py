@@ -1,0 +1,107 @@
+"""Which processes of a job are recorded, and what is left when it ends."""
+
+import socket
+
+import pytest
+
+import traceml
+from tests.launcher.jobs import TRAINING, infos, script, started, summary, wait_until
+from tests.processes import cli
+
+HELPERS = """
+if __name__ == "__main__":
+    import subprocess
+    subprocess.run([sys.executable, "-c", "import torch"], check=True)
+    train(4, num_workers=1, multiprocessing_context="spawn")
+    train(4, num_workers=1, multiprocessing_context="fork")
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "source", "steps"), [("run", "auto", 8), ("watch", "watch", 0)]
+)
+def test_agents_and_helpers_that_import_torch_are_not_ranks(tmp_path, command, source, steps):
+    script(tmp_path, TRAINING, HELPERS)
+    torchrun = ["torchrun"] if command == "run" else ["python", "-m", "torch.distributed.run"]
+    cli(
+        *(command, "--run-dir=run", "--tag", "note=a=b", "--tag=seed=1", "--", *torchrun),
+        *("--standalone", "--local-addr=127.0.0.1", "train.py"),
+        cwd=tmp_path,
+    )
+    [rank] = infos(tmp_path / "run")
+    assert (rank["rank"], rank["source"], rank["state"]) == (0, source, "completed")
+    result = summary(tmp_path / "run")
+    assert result["run"]["steps"] == steps
+    assert (result["environment"]["tag.note"], result["environment"]["tag.seed"]) == ("a=b", "1")
+
+
+def test_a_killed_job_is_sealed_and_its_rerun_is_a_new_attempt(tmp_path):
+    ending = """
+        train(5)
+        import traceml.recorder.session
+        traceml.recorder.session.flush()
+        if sys.argv[1] == "kill":
+            os.kill(os.getpid(), 9)
+        raise KeyError("label")
+    """
+    script(tmp_path, TRAINING, ending)
+    run = tmp_path / "run"
+    killed = cli("run", "train.py", "--run-dir", run, "--args", "kill", cwd=tmp_path, code=137)
+    assert summary(run)["run"]["state"] == "killed"
+    assert summary(run)["verdict"]["status"] in killed.stdout
+    assert not list(run.glob("journal/*"))
+
+    failed = cli("run", "train.py", "--run-dir", run, "--args", "raise", cwd=tmp_path, code=1)
+    assert "KeyError: 'label'" in failed.stderr
+    assert (summary(run)["run"]["state"], summary(run)["verdict"]["status"]) == ("failed", "CRASH")
+    counts = "select attempt, count(*) from steps where status = 'ok' group by 1 order by 1"
+    assert traceml.load(run).sql(counts).rows() == [(0, 5), (1, 5)]
+
+    before = summary(run)
+    nothing = cli("run", "--run-dir", run, "--", "true")
+    assert (nothing.stdout, summary(run)) == ("", before)
+
+
+def test_a_job_that_fails_before_training_still_gets_a_summary(tmp_path):
+    script(tmp_path, "import a_missing_module")
+    cli("run", "train.py", "--run-dir=run", cwd=tmp_path, code=1)
+    assert summary(tmp_path / "run")["run"]["state"] == "failed"
+    assert (tmp_path / "run" / "final_summary.txt").is_file()
+
+
+def test_two_launchers_share_a_directory_and_the_last_summary_has_both(tmp_path):
+    ending = """
+        train(5)
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
+        while os.environ["RANK"] == "1" and not os.path.exists("go"):
+            time.sleep(0.02)
+        train(3 * int(os.environ["RANK"]))
+    """
+    script(tmp_path, TRAINING, "torch.distributed.init_process_group('gloo')", ending)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "WORLD_SIZE": 2}
+    command = ("run", "train.py", "--run-dir=run")
+    with (
+        started(*command, cwd=tmp_path, env=group | {"RANK": 0}) as first,
+        started(*command, cwd=tmp_path, env=group | {"RANK": 1}) as second,
+    ):
+        assert first.wait() == 0
+        wait_until(lambda: len(infos(tmp_path / "run")) == 2)
+        assert [rank["state"] for rank in infos(tmp_path / "run")] == ["completed", "running"]
+        (tmp_path / "go").touch()
+        assert second.wait() == 0
+    run = summary(tmp_path / "run")["run"]
+    assert (run["state"], run["ranks"], run["attempts"]) == ("completed", 2, 1)
+    counts = traceml.load(tmp_path / "run").sql(
+        "select count(*) from steps group by rank order by rank"
+    )
+    assert counts.rows() == [(5,), (8,)]
+
+
+def test_a_script_that_imports_the_recorder_before_torch_is_recorded_deeply(tmp_path):
+    script(tmp_path, "from traceml.decorators import trace_step", TRAINING, "train(30)")
+    done = cli("deep", "train.py", "--run-dir=run", cwd=tmp_path)
+    assert done.stderr == "traceml: recording to run\n"
+    assert summary(tmp_path / "run")["run"]["steps"] == 30
+    assert summary(tmp_path / "run")["layers"]["total"]["parameter_bytes"] == 80
