@@ -96,7 +96,7 @@ def compare_summaries(base: Experiment, head: Experiment, limits: Limits) -> Com
         sentences.how_much(step, throughput if by_throughput else None),
         sentences.where(cause, changes, own) if cause else "",
         "No one phase explains most of it." if changed and deltas and not cause else "",
-        sentences.moved(deltas, step.base_ms or 0.0) if judged else "",
+        sentences.moved(deltas, step.base_ms or 0.0) if verdict != "INCONCLUSIVE" else "",
         *broken,
     ]
     notes += sentences.unlike_measures(*typical)

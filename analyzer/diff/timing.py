@@ -109,8 +109,8 @@ def change_interval(base: Runs, head: Runs, floor_pct: float) -> tuple[Interval,
         ratios.append(ratios[0] / pace)
         if abs(math.log(pace)) > math.log1p(FLOOR_ONE_RUN_PCT / 100):
             note = (
-                f"Every compute phase moved by at least {pace - 1:+.0%}, as when a CPU is shared "
-                "or throttled. The interval allows for that; repeats would settle it."
+                f"Every compute phase moved the same way by {abs(pace - 1):.0%} or more, as when a "
+                "CPU is shared or throttled. The interval allows for that; repeats settle it."
             )
     if bool(base[0].slices) != bool(head[0].slices):
         # One side leaves out time between steps, and the other's could be any part of this much.

@@ -1,8 +1,9 @@
 """A diff as labelled sentences and tables of plain text, which every format shares and escapes."""
 
+import re
 from dataclasses import dataclass
 
-from traceml.analyzer.diff.result import Diff, PhaseChange, Side, Tails
+from traceml.analyzer.diff.result import Diff, PhaseChange, Setting, Side, Tails
 from traceml.analyzer.render.plain import duration, plural, size
 from traceml.analyzer.render.wording import qualifier, rate
 from traceml.analyzer.result import Finding
@@ -51,20 +52,18 @@ def tables(diff: Diff) -> list[Table]:
         )
         for layer in diff.layers
     ]
-    settings = [
-        (
-            setting.key,
-            *("(unset)" if text is None else text for text in (setting.base, setting.head)),
-        )
-        for setting in diff.environment
-    ]
     every = [
         Table("Time per step", ("Phase", *changes), tuple(_phases(diff))),
         Table("Tails", ("Phase", "p50", "p99", "Max"), tuple(_tails(diff))),
         Table("Source, from samples", ("Function", *changes), tuple(locations)),
         Table("Layers", ("Layer", "Time", "Memory"), tuple(layers)),
         Table("The run", ("Measure", *changes), tuple(_run(diff))),
-        Table("What changed", ("Setting", *sides), tuple(settings), numeric=False),
+        Table(
+            "What changed",
+            ("Setting", *sides),
+            tuple(map(_setting, diff.environment)),
+            numeric=False,
+        ),
     ]
     return [table for table in every if table.rows]
 
@@ -78,6 +77,13 @@ def _side(side: Side) -> str:
 def _finding(finding: Finding) -> str:
     detail = qualifier(finding)
     return f"{finding.status}{f' ({detail})' if detail else ''}: {finding.why}"
+
+
+def _setting(setting: Setting) -> tuple[str, ...]:
+    values = ("(unset)" if text is None else text for text in (setting.base, setting.head))
+    if setting.key == "git.commit":
+        values = (re.sub(r"\b([0-9a-f]{12})[0-9a-f]+", r"\1", text) for text in values)
+    return setting.key, *values
 
 
 def _times(base_ms: float, head_ms: float) -> tuple[str, str, str]:

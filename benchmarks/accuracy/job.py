@@ -124,6 +124,10 @@ def validate(model, loader):
 def train(job, folder, step_scope):
     """Returns the time at which each step ended."""
     torch.manual_seed(0)
+    # The model soon memorizes its batch, and denormal gradients would be an unplanted fault.
+    torch.set_flush_denormal(True)
+    # Freeing one large block settles glibc's thresholds, which would otherwise shift mid-run.
+    torch.empty(2**22)
     torch.set_num_threads(job.threads)
     torch.autograd.set_detect_anomaly(job.anomaly_mode)
     if job.one_core:

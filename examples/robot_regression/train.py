@@ -37,7 +37,7 @@ class Demonstrations(Dataset):
 
 def yield_to_trainer(worker):
     # The trainer stands in for a GPU, which loader workers could not slow down.
-    os.nice(19)
+    os.nice(10)
 
 
 def main():
