@@ -25,8 +25,10 @@ def compute_bound(run: Evidence) -> Finding:
     if filling := filling_steps(run):
         aside = f"Input was slow for the first {filling:,} steps only, as when a cache fills."
     elif runner_up and rest[runner_up] >= run.thresholds.warning / 2 * run.wall_ms:
-        name = "waiting for other ranks" if runner_up == "sync" else phase_name(runner_up)
-        aside = f"Next comes {name}, at {percent(rest[runner_up] / run.wall_ms)}."
+        next_share = percent(rest[runner_up] / run.wall_ms)
+        aside = f"Next is the time in {phase_name(runner_up)}, {next_share}."
+        if runner_up == "sync":
+            aside = f"Ranks wait for each other for {next_share}, with none of them to blame."
     elif run.data.ranks["rank"].n_unique() > 1:
         aside = "No rank holds up the others."
     if run.is_set("strategy.hidden_sync"):

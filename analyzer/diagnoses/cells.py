@@ -59,7 +59,7 @@ def _hiding_places(run: Evidence, phases: list[str]) -> list[str]:
         means = run.data.ranks[f"{phase}_ms"].drop_nulls().to_list()
         return float(median(means) - min(means))
 
-    places = [phase for phase in ("other", "backward") if phase in phases]
+    places: list[str] = [phase for phase in ("other", "backward") if phase in phases]
     if len(places) == 2:
         return ["backward" if raised("backward") > 1.5 * raised("other") else "other"]
     return places

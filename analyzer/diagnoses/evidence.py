@@ -120,7 +120,7 @@ class Evidence:
             rows = rows.filter(pl.col("rank").is_in(list(ranks)))
         lines = rows.drop_nulls("location").group_by("location").agg(pl.sum("ms")).rows()
         ms, line = max(((ms, line) for line, ms in lines), default=(0.0, None))
-        return line if ms >= limits.LOCATION_SHARE * rows["ms"].sum() else None
+        return line if ms >= limits.LOCATION_SHARE * float(rows["ms"].sum()) else None
 
     def throttling(self, where: pl.Expr) -> str | None:
         """A sentence, if the GPU was held back in most samples `where`, and seldom in the rest."""

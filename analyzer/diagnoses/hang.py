@@ -61,7 +61,8 @@ def hang(run: Evidence) -> Finding | None:
     usual_s = (run.data.series.select(pl.median("wall_ms")).item() or 0.0) / 1e3
     limit_s = max(limits.HANG_S, limits.HANG_STEPS * usual_s)
     known_s = _slowest_finished(run)
-    stuck = [found for state in live if (found := _stuck(_rewound(run, state), limit_s, known_s))]
+    live = [_rewound(run, state, known_s) for state in live]
+    stuck = [found for state in live if (found := _stuck(state, limit_s, known_s))]
     if not stuck:
         return None
     working = [rank for rank in stuck if rank.phase != "sync"]
@@ -136,16 +137,19 @@ def _slowest_finished(run: Evidence) -> dict[str, float]:
     }
 
 
-def _rewound(run: Evidence, state: RankState) -> RankState:
+def _rewound(run: Evidence, state: RankState, known_s: dict[str, float]) -> RankState:
     """A rank as it was when Ctrl-C or a timeout broke into it, going by the step that failed."""
     error, beat = state.info.failure, state.heartbeat
-    if error is None or beat is None or error.phase not in PHASES or error.phase == "eval":
+    if error is None or beat is None or not _INTERRUPTION.search(f"{error.type} {error.message}"):
         return state
     rows = run.data.ranks.filter(attempt=state.info.attempt, rank=state.info.rank, errors=1)
-    if rows.is_empty() or not _INTERRUPTION.search(f"{error.type} {error.message}"):
+    if rows.is_empty():
         return state
-    us = int((rows[f"{error.phase}_max_ms"][0] or 0) * 1e3)
-    beat = replace(beat, step=error.step, phase=error.phase, phase_us=us, location=error.location)
+    # A step's `eval` is the sum of many batches, and no sign that any of them stood still.
+    took = {p: rows[f"{p}_max_ms"][0] or 0.0 for p in PHASES if p != "eval"}
+    phase = max(took, key=lambda phase: took[phase] / 1e3 - known_s[phase])
+    us = int(took[phase] * 1e3)
+    beat = replace(beat, step=error.step, phase=phase, phase_us=us, location=error.location)
     return replace(state, heartbeat=beat)
 
 

@@ -134,7 +134,7 @@ def _lag_of(
     trail = lead - steps["ms"]
     # Jitter puts the slow ranks ahead as often as it puts as many of the others ahead.
     others = cells["rank"].n_unique() - len(slow)
-    ms = float(lead.sum() - trail.sum() * min(len(slow) / others, 1)) / len(steps)
+    ms = (float(lead.sum()) - float(trail.sum()) * min(len(slow) / others, 1)) / len(steps)
     if not run.matters(ms):
         return None
     after = _means(cells.filter(inside), ["own", *phases])

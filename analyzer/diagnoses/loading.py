@@ -175,4 +175,4 @@ def _advice(run: Evidence, workers: int | None, computing: bool | None) -> str:
         return f"No core is idle, so {fix}."
     if workers is None or idle is None:
         return f"If cores are idle, load in more DataLoader workers. Otherwise {fix}."
-    return f"Raise num_workers from {workers} to {workers + max(round(idle), 1)}, or {fix}."
+    return f"Raise num_workers from {workers} to {workers + max(round(idle), 1)}. Or {fix}."

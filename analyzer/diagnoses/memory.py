@@ -110,7 +110,8 @@ def _leak(
 
 
 def _creep(run: Evidence, cause: str, column: str, leaks: list[_Leak], by_step: bool) -> Finding:
-    leaks = [leak for leak in leaks if leak.attempt == max(leak.attempt for leak in leaks)]
+    attempt = max(leak.attempt for leak in leaks)
+    leaks = [leak for leak in leaks if leak.attempt == attempt]
     worst = max(leaks, key=lambda leak: leak.rate)
     peers = {s.info.rank: s.info.host for s in run.data.states if s.info.attempt == worst.attempt}
     ranks = tuple(sorted(leak.rank for leak in leaks)) if len(leaks) < len(peers) else ()

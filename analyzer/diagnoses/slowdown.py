@@ -138,10 +138,19 @@ def _growth(run: Evidence, rows: pl.DataFrame, change: Change, mover: str | None
         due, after, limits.WANDER_OVER_TIME
     ):
         return None
+    if change.cause == "step_change" and run.wanders and _seen_before(rows, change, old, new):
+        return None
     grown = {phase: after[phase] - due[phase] for phase in due if after[phase] > due[phase]}
     if mover is not None:
         grown = {mover: grown[mover]} if mover in grown else {}
     return _Growth(old, new, extra, grown)
+
+
+def _seen_before(rows: pl.DataFrame, change: Change, old: float, new: float) -> bool:
+    """Whether the new level is an old one, so that what ended was a fast spell."""
+    level = pl.col("ms").rolling_median(limits.STALL_WIDTH, center=True, min_samples=1)
+    share = rows.head(change.after.start).select((level >= new - (new - old) / 3).mean()).item()
+    return bool(share >= limits.SEEN_BEFORE)
 
 
 def _uncertainty(rows: pl.DataFrame, change: Change) -> float:
@@ -158,10 +167,10 @@ def _drift(
 ) -> tuple[Change, _Growth, float] | None:
     """The rise from start to end that remains once jumps and episodes are taken out."""
     index = pl.int_range(pl.len())
-    for change, growth in changes:
+    for change, known in changes:
         stop = change.after.stop if change.cause == "episode" else len(rows)
         inside = index.is_between(change.after.start, stop - 1)
-        moved = {"ms": growth.extra_ms, **growth.phases}
+        moved = {"ms": known.extra_ms, **known.phases}
         rows = rows.with_columns(pl.col(name) - ms * inside for name, ms in moved.items())
     count = len(rows)
     edge = max(count // 12, limits.STALL_WIDTH)

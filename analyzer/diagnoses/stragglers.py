@@ -64,13 +64,15 @@ def _advice(run: Evidence, lag: Lag) -> str:
     if lag.kind == "HOST":
         if not who:
             return "Move that work off the training thread, or do it on all ranks in the same step."
-        return f"Look at what only {who} runs, such as logging. Do it less, or in the background."
+        return (
+            f"Look at what runs only on {who}, such as logging. Do it less, or in the background."
+        )
     if not who:
         return "Even out the work in a step, for example by batching sequences by length."
     if (lag.group or "").startswith("group"):
         return f"Move work, such as layers, from {lag.group} to the other groups."
     device = "GPU" if run.on_gpu else "hardware"
     return (
-        f"See whether {who} gets more work. If not, check its {device} and what else runs on its "
-        "host, or replace the host."
+        f"Look for extra work on {who}. If there is none, check the {device} and what else runs "
+        "there, or replace the host."
     )

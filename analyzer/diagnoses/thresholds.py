@@ -49,6 +49,8 @@ MIN_CHANGE = 0.10
 MIN_DRIFT_STEPS = 20
 # Standard errors. Many places are tried, so the usual two would find changes in plain noise.
 CHANGE_ERRORS = 4.5
+# On a wandering CPU, a level that held this much of the run so far is one of its normal speeds.
+SEEN_BEFORE = 0.2
 # Episodes that cost less than this are not worth reading about; more than a few are a pattern.
 MIN_EPISODE_SHARE = 0.02
 MOST_EPISODES = 3

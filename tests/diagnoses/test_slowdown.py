@@ -62,6 +62,7 @@ def test_alternating_steps_hide_no_jump_and_make_none(diagnosed):
 
 def test_the_end_of_a_fast_spell_is_no_slowdown(diagnosed):
     assert diagnosed(info=TABLE, **scaled(during(90, 110, 0.6, 1))).said[0] == "COMPUTE-BOUND"
+    assert not diagnosed(noise=0.1, backward=during(14, 44, 25, 60)).warnings
 
 
 @pytest.mark.parametrize("seed", range(4))
