@@ -1,7 +1,7 @@
 """Deep mode: time and memory for each layer of a model, on a sample of the steps.
 
 The one hook is on the class `nn.Module`, so that a model, its copies and its pickles hold nothing
-of ours, and it stays in place between samples, so that the compiler's guards never see it change.
+of ours, and it stays in place for good, because compiled code would recompile if it changed.
 """
 
 import functools
@@ -22,7 +22,7 @@ from traceml.recorder.faults import is_from_signal_handler
 from traceml.recorder.layer_sample import Row, Sample, in_backward, next_node_number
 from traceml.recorder.layers import Layer, name_layers, outermost, unwrap
 from traceml.recorder.oom import watch_allocator
-from traceml.recorder.patches import Patches, disguise, hide_from_compiler, is_compiling
+from traceml.recorder.patches import disguise, hide_from_compiler, is_compiling
 from traceml.recorder.warning import warn_once
 
 if TYPE_CHECKING:
@@ -30,13 +30,14 @@ if TYPE_CHECKING:
 
 # Steps from one sample to the next: dense at first, for short runs, then the last for good. It is
 # prime, so that samples do not fall in with work that the job does every so many steps.
-SAMPLE_GAPS = (1, 1, 1, 2, 3, 5, 8, 13, 21, 47)
+SAMPLE_GAPS = (1, 1, 2, 4, 8, 16, 32, 47)
 # Module calls of the open step that are remembered, to name the layer if its backward fails.
 MAX_CALLS = 20_000
 # A job that builds modules as it goes must not have them all named, step after step.
 MAX_MODELS = 64
 
 _Model = TypeVar("_Model")
+_listening: "Deep | None" = None  # that of the recording under way, if it has one
 
 
 def trace_model_instance(model: _Model) -> _Model:
@@ -96,8 +97,11 @@ class Deep:
         self._reported = 0
         self._cold_rows: list[Row] = []
         self._watches_allocator = False
-        self._patches = Patches()
-        self._patches.replace(torch.nn.Module, "_call_impl", self._wrap_calls)
+        self._enter_layer = self._guarded(self._enter)
+        self._leave_layer = self._guarded(Sample.leave)
+        _hook_modules()
+        global _listening
+        _listening = self
 
     def watch(self, model: Any) -> None:
         model = unwrap(model)
@@ -139,31 +143,6 @@ class Deep:
         layers = self._name_layers()
         makers = (layers.get(key) for first, end, key in self._calls if first <= number < end)
         return next((layer.name for layer in makers if layer), None)
-
-    def _wrap_calls(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        remember = self._calls.append
-        enter, leave = self._guarded(self._enter), self._guarded(Sample.leave)
-
-        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling():
-                return original(module, *args, **kwargs)
-            sample = output = None
-            if self._sample is not None:
-                sample = enter(module, (args, kwargs))
-            first = next_node_number()
-            try:
-                output = original(module, *args, **kwargs)
-            except BaseException as error:
-                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
-                raise
-            finally:
-                if sample is not None:
-                    leave(sample, output)
-            if get_ident() == self._thread:
-                remember((first, next_node_number(), id(module)))
-            return output
-
-        return disguise(call, original)
 
     def _guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def guarded(*args: Any) -> Any:
@@ -264,7 +243,36 @@ class Deep:
         if self._sample:
             self._sample.abandon()
         self._sample = self._thread = None
-        self._patches.undo()
+        global _listening
+        if _listening is self:
+            _listening = None
+
+
+@functools.cache
+def _hook_modules() -> None:
+    original = torch.nn.Module._call_impl
+
+    def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return original(module, *args, **kwargs)
+        deep = _listening
+        sample = output = None
+        if deep is not None and deep._sample is not None:
+            sample = deep._enter_layer(module, (args, kwargs))
+        first = next_node_number()
+        try:
+            output = original(module, *args, **kwargs)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+        finally:
+            if deep is not None and sample is not None:
+                deep._leave_layer(sample, output)
+        if deep is not None and get_ident() == deep._thread:
+            deep._calls.append((first, next_node_number(), id(module)))
+        return output
+
+    torch.nn.Module._call_impl = disguise(call, original)
 
 
 def _running_parent(module: Any) -> Any:

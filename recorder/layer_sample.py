@@ -8,6 +8,7 @@ and forbid in-place operations.
 """
 
 import functools
+import gc
 import time
 import weakref
 from bisect import bisect_right
@@ -21,6 +22,7 @@ import torch
 
 from traceml.recorder.device import Device
 from traceml.recorder.layers import Layer, owned_parameters, size_bytes, tensors_in
+from traceml.recorder.patches import hide_from_compiler
 
 # Bounds the memory and the device events of one sample.
 MAX_STAMPS = 50_000
@@ -35,6 +37,23 @@ _backward_id = torch._C._current_graph_task_id  # -1 outside a backward pass
 
 def in_backward() -> bool:
     return bool(_backward_id() != -1)
+
+
+@hide_from_compiler
+class _HostClock:
+    """Stands still while garbage is collected, which is no fault of the layer that is running."""
+
+    def __init__(self) -> None:
+        self._paused_ns = self._since_ns = 0
+
+    def now_ns(self) -> int:
+        return time.perf_counter_ns() - self._paused_ns
+
+    def __call__(self, phase: str, info: Any) -> None:
+        now_ns = time.perf_counter_ns()
+        if phase == "stop" and self._since_ns:
+            self._paused_ns += now_ns - self._since_ns
+        self._since_ns = now_ns
 
 
 @dataclass
@@ -57,6 +76,7 @@ class Sample:
         self.overflowed = False
         self._device = device
         self._on_device = False
+        self._clock = _HostClock()
         self._layers = layers
         self._guarded = guarded
         self._open = True
@@ -65,9 +85,10 @@ class Sample:
         self._stamps: list[Any] = []
         self._calls: list[_Call] = []
         self._resume: Owner | None = None
-        # Of the outermost open call: who made the nodes from each number on, and which are hooked.
+        # Of the outermost open call: who made the nodes from each number on, and which were seen.
         self._numbers: list[int] = []
         self._makers: list[Layer] = []
+        self._walked: set[int] = set()
         self._hooked: set[int] = set()
         self._node_hooks: dict[Layer | None, Callable[..., None]] = {}
         self._backwards: list[int] = []
@@ -86,12 +107,13 @@ class Sample:
 
     def enter(self, layer: Layer, inputs: Any) -> None:
         if not self._calls:
-            self._numbers, self._makers, self._hooked = [], [], set()
+            self._numbers, self._makers, self._walked, self._hooked = [], [], set(), set()
             self._resume = self.owner if in_backward() else None
             if in_backward():
                 # Activation checkpointing recomputes on autograd's thread, which numbers nodes on
                 # its own: the walk must not stray from here into the first graph.
-                self._hooked = {node._sequence_nr() for node in _nodes(tensors_in(inputs))}
+                self._walked = {node._sequence_nr() for node in _nodes(tensors_in(inputs))}
+                self._hooked = set(self._walked)
                 kind: Pass = "backward"
             else:
                 self._failed |= bool(self._backwards)
@@ -127,6 +149,8 @@ class Sample:
     def abandon(self) -> None:
         """A graph that outlives the step keeps its hooks, which then do nothing."""
         self._open = False
+        if self._clock in gc.callbacks:
+            gc.callbacks.remove(self._clock)
         self._owners, self._stamps, self._node_hooks = [], [], {}
 
     def finish(
@@ -194,27 +218,38 @@ class Sample:
         self.owner = owner
         if not self._stamps:
             self._on_device = self._device.timing
+            gc.callbacks.append(self._clock)
         if len(self._stamps) < MAX_STAMPS:
             self._owners.append(owner)
-            self._stamps.append(self._device.mark() if self._on_device else time.perf_counter_ns())
+            self._stamps.append(self._device.mark() if self._on_device else self._clock.now_ns())
         else:
             self.overflowed = True
 
     def _hook_nodes(self, outputs: Iterable[Any]) -> None:
-        first, end = self._numbers[0], next_node_number()
-        todo = _nodes(outputs)
+        """Autograd runs nodes from the highest number down, so a layer's run of nodes is entered
+        at an output or along an edge from a later run. Only those nodes need a hook."""
+        numbers, walked, hooked = self._numbers, self._walked, self._hooked
+        first, end = numbers[0], next_node_number()
+        # Each node with its number, and the start of the run that it was reached from.
+        todo = [(node, node._sequence_nr(), end) for node in _nodes(outputs)]
         while todo:
-            node = todo.pop()
-            number = node._sequence_nr()
-            if number in self._hooked or not first <= number < end:
+            node, number, reached_from = todo.pop()
+            if not first <= number < end:
                 continue
-            self._hooked.add(number)
-            maker = self._makers[bisect_right(self._numbers, number) - 1]
-            node.register_prehook(self._node_hook(maker))
-            sources = [source for source, _ in node.next_functions if source is not None]
-            if any(source._sequence_nr() < first for source in sources):
-                node.register_hook(self._node_hook(None))  # what runs next may be outside the model
-            todo += sources
+            run = bisect_right(numbers, number) - 1
+            if number < reached_from and number not in hooked:
+                hooked.add(number)
+                node.register_prehook(self._node_hook(self._makers[run]))
+            if number in walked:
+                continue
+            walked.add(number)
+            for source, _ in node.next_functions:
+                if source is not None:
+                    source_number = source._sequence_nr()
+                    if source_number < first:  # what runs next may be outside the model
+                        node.register_hook(self._node_hook(None))
+                    elif source_number < end:  # a parameter's node has the highest number of all
+                        todo.append((source, source_number, numbers[run]))
 
     def _node_hook(self, layer: Layer | None) -> Callable[..., None]:
         if layer not in self._node_hooks:
