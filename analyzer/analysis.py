@@ -12,7 +12,7 @@ import polars as pl
 from traceml.analyzer import gaps, summarize
 from traceml.analyzer.aggregates import Aggregates
 from traceml.analyzer.collect import collect
-from traceml.analyzer.database import Database, OpenRun, StepRange
+from traceml.analyzer.database import Database
 from traceml.analyzer.diagnoses import diagnose
 from traceml.analyzer.diagnoses.thresholds import Thresholds
 from traceml.analyzer.layers import summarize_layers
@@ -20,7 +20,10 @@ from traceml.analyzer.reduce import CELL_ROWS, MEMORY_LIMIT, PERCENTILE_ERROR, M
 from traceml.analyzer.render.plain import plural
 from traceml.analyzer.render.terminal import progress
 from traceml.analyzer.result import SCHEMA_VERSION, RunInfo, Summary
+from traceml.analyzer.scan import reducible
 from traceml.analyzer.states import run_state
+from traceml.analyzer.steprange import StepRange
+from traceml.analyzer.tables import OpenRun
 from traceml.errors import TraceMLError
 
 # Far finer than any measurement, and coarser than the noise of summing floats in another order.
@@ -82,7 +85,8 @@ def _mapper(
     ray: str | None, connection: duckdb.DuckDBPyConnection, run: OpenRun, steps: StepRange
 ) -> AbstractContextManager[Mapper]:
     if ray is None:
-        return nullcontext(lambda reduction, _: [reduction(connection, run.reducible(steps))])
+        rows = reducible(run, steps)
+        return nullcontext(lambda reduction, _: [reduction(connection, rows)])
     from traceml.analyzer.cluster import ray_mapper
 
     return ray_mapper(ray, connection, run, steps)

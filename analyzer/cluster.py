@@ -6,7 +6,7 @@ import math
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from itertools import pairwise
 from typing import Any
@@ -14,8 +14,11 @@ from urllib.parse import urlsplit
 
 import duckdb
 
-from traceml.analyzer.database import OpenRun, StepRange, connect
-from traceml.analyzer.reduce import MEMORY_LIMIT, Frames, Mapper, Reduction, Rows
+from traceml.analyzer.database import connect
+from traceml.analyzer.reduce import MEMORY_LIMIT, Frames, Mapper, Reduction
+from traceml.analyzer.scan import Rows, reducible
+from traceml.analyzer.steprange import StepRange
+from traceml.analyzer.tables import OpenRun
 from traceml.errors import TraceMLError, missing_extra
 from traceml.trace.segments import ROW_GROUP_ROWS
 
@@ -31,7 +34,7 @@ def ray_mapper(
             "--ray needs a run directory that the cluster can read. Make one with: traceml import"
         )
     run.store.folder.drop_copies()  # the workers cannot see this machine's temporary files
-    rows = run.reducible(steps)
+    rows = reducible(run, steps)
     first, last = _bounds(connection, run, steps)
     # Ray prints its warnings on standard output, where the result goes.
     with redirect_stdout(sys.stderr), _cluster(address) as ray:
@@ -101,7 +104,7 @@ def _cluster(address: str) -> Iterator[Any]:
 
 
 def _reduce_range(
-    reduction: Callable[[duckdb.DuckDBPyConnection, Rows], Frames],
+    reduction: Reduction,
     rows: Rows,
     steps: StepRange,
     shared: tuple[Any, dict[str, Any]],

@@ -8,9 +8,10 @@ import polars as pl
 
 from traceml.analyzer import reduce
 from traceml.analyzer.aggregates import Aggregates, RankState
-from traceml.analyzer.database import OpenRun, StepRange
 from traceml.analyzer.reduce import Frames, Mapper, Plan, concat, frame, sum_or_null
 from traceml.analyzer.states import last_launch, missing_ranks
+from traceml.analyzer.steprange import StepRange
+from traceml.analyzer.tables import OpenRun
 from traceml.trace.schema import TABLES, TIMINGS
 
 _SYSTEM_ROWS = 100_000
@@ -186,11 +187,11 @@ def _environment(connection: duckdb.DuckDBPyConnection, run: OpenRun) -> dict[st
     if not run.has("environment"):
         return {}
     owners = [s.span[:2] for s in run.store.segments["environment"] if s.span]
-    owners += run.store.journals
+    owners += [span[:2] for span in run.store.journals]
     owner = min(owners, key=lambda key: (-key[0], key[1]), default=None)
     settings = connection.execute(f"""
         select key, max(value) from (
-            from ({run.rows("environment", owner and (owner[0], owner[1]))})
+            from ({run.rows("environment", owner)})
             qualify rank() over (order by attempt desc, rank) = 1
         ) where key is not null and value is not null group by key order by key
     """)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from traceml.analyzer.aggregates import Aggregates
-from traceml.analyzer.database import IMPORTED
 from traceml.analyzer.render.plain import plural, rank_list
 from traceml.analyzer.states import last_attempt
 from traceml.analyzer.store import Store
+from traceml.analyzer.tables import IMPORTED
 from traceml.trace.layout import JOURNAL_DIR
 
 _NAMED_FILES = 5

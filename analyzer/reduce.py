@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import duckdb
 import polars as pl
 
-from traceml.analyzer.database import Rows
+from traceml.analyzer.scan import Rows
 from traceml.trace.schema import PHASES, TIMINGS
 
 # With a bin for each of up to 4,000 attempts to spare, a row's number in the series fits 16 bits.

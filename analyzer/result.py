@@ -4,7 +4,7 @@ Field names are JSON keys, and so a promise. A field added later needs a default
 summaries still load. Figures leave warm-up out unless they say otherwise; shares are fractions.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
@@ -88,19 +88,20 @@ class Block:
 @dataclass(frozen=True)
 class StepTime:
     diagnosis: Finding
-    steps: int  # steady steps
-    mean_ms: float | None
-    p50_ms: float | None
-    p90_ms: float | None
-    p99_ms: float | None
-    max_ms: float | None
-    phases: dict[str, PhaseTime]  # measured phases only
-    user_phases_ms: dict[str, float]  # means of the user's own phases, which are part of `other`
-    samples_per_s: float | None  # of all ranks together
-    tokens_per_s: float | None
-    slowest: tuple[SlowStep, ...]
-    drift: Drift | None
-    blocks: tuple[Block, ...]
+    steps: int = 0  # steady steps; without any, there are no figures
+    mean_ms: float | None = None
+    p50_ms: float | None = None
+    p90_ms: float | None = None
+    p99_ms: float | None = None
+    max_ms: float | None = None
+    phases: dict[str, PhaseTime] = field(default_factory=dict)  # measured phases only
+    # Means of the user's own phases, which are part of `other`.
+    user_phases_ms: dict[str, float] = field(default_factory=dict)
+    samples_per_s: float | None = None  # of all ranks together
+    tokens_per_s: float | None = None
+    slowest: tuple[SlowStep, ...] = ()
+    drift: Drift | None = None
+    blocks: tuple[Block, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import duckdb
 
 from traceml.analyzer import views
-from traceml.analyzer.database import Database, StepRange
+from traceml.analyzer.database import Database
 from traceml.analyzer.result import Summary, to_dict
 from traceml.analyzer.states import run_state
+from traceml.analyzer.steprange import StepRange
 from traceml.errors import TraceMLError
 
 if TYPE_CHECKING:
@@ -53,17 +54,16 @@ class Run:
             if relation is None:
                 return pl.DataFrame()
             try:
-                rows = relation.pl()
+                rows: pl.DataFrame = relation.pl()
             except pl.exceptions.ComputeError as error:
                 raise TraceMLError(
                     "Polars has no type for a column of this result, such as an INTERVAL. "
                     "Cast it in the query."
                 ) from error
             # DuckDB sums integers into 128 bits, which would arrive as decimals.
-            kinds = zip(rows.columns, map(str, relation.types), strict=True)
-            sums = {name: pl.Int64 for name, kind in kinds if kind == "HUGEINT"}
+            sums = [index for index, kind in enumerate(relation.types) if str(kind) == "HUGEINT"]
             try:
-                return rows.cast(sums)  # type: ignore[arg-type]
+                return rows.with_columns(pl.nth(sums).cast(pl.Int64))
             except pl.exceptions.InvalidOperationError:
                 return rows
 

@@ -38,7 +38,7 @@ _QUIET_STEPS = 10
 def step_time(aggregates: Aggregates, diagnosis: Finding) -> StepTime:
     series = aggregates.series
     if series.is_empty():
-        return StepTime(diagnosis, 0, *[None] * 5, {}, {}, None, None, (), None, ())  # type: ignore[arg-type, call-arg]
+        return StepTime(diagnosis)
     rows = pl.col("steps")
     means = aggregates.ranks.select(
         ((pl.col(f"{t}_ms") * rows).sum() / rows.sum()).alias(t) for t in TIMINGS
@@ -90,9 +90,9 @@ def _percentiles(histogram: pl.DataFrame, fractions: Sequence[float]) -> list[fl
 
 def _rate(series: pl.DataFrame, unit: str) -> float | None:
     known = series.filter(pl.col(unit).is_not_null())
-    seconds = (known["wall_ms"] * known["steps"]).sum() / 1e3
+    seconds = float((known["wall_ms"] * known["steps"]).sum()) / 1e3
     work = (known[unit] * known["ranks"] * known["steps"]).sum()
-    return float(work) / float(seconds) if seconds else None
+    return float(work) / seconds if seconds else None
 
 
 def _slowest(series: pl.DataFrame, phases: dict[str, PhaseTime]) -> tuple[SlowStep, ...]:

@@ -13,6 +13,8 @@ _PROGRESS_AFTER_S = 2.0
 _TERMINAL_EVERY_S = 0.25
 _LOG_EVERY_S = 10.0
 
+_under_way: list[threading.Event] = []  # only the innermost piece of work is shown
+
 
 def wants_colour(stream: TextIO) -> bool:
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
@@ -35,16 +37,19 @@ def progress(label: str) -> Iterator[Callable[[float], None]]:
             return
         while not done.is_set():
             line = f"{label}: {fraction:.0%} after {time.monotonic() - began:.0f} s"
-            sys.stderr.write(f"\r{line}\x1b[K" if terminal else f"{line}\n")
-            sys.stderr.flush()
+            if _under_way[-1:] == [done]:
+                sys.stderr.write(f"\r{line}\x1b[K" if terminal else f"{line}\n")
+                sys.stderr.flush()
             done.wait(_TERMINAL_EVERY_S if terminal else _LOG_EVERY_S)
         if terminal:
             sys.stderr.write("\r\x1b[K")
 
     thread = threading.Thread(target=show, daemon=True)
+    _under_way.append(done)
     thread.start()
     try:
         yield advance
     finally:
         done.set()
         thread.join()
+        _under_way.remove(done)

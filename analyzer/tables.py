@@ -1,0 +1,197 @@
+"""One run's tables as SQL: its segments and journals together, with warm-up marked."""
+
+import json
+import os
+import re
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import duckdb
+
+from traceml.analyzer.aggregates import RankState
+from traceml.analyzer.states import rank_states
+from traceml.analyzer.store import Segment, Store
+from traceml.analyzer.warmup import HEAD_STEPS, HeadStep, first_steady_step
+from traceml.trace.schema import PHASES, TABLES
+
+SQL_TYPES = {
+    "int32": "INTEGER",
+    "int64": "BIGINT",
+    "float32": "FLOAT",
+    "float64": "DOUBLE",
+    "bool": "BOOLEAN",
+    "string": "VARCHAR",
+}
+_RANK_COLUMNS = {
+    **dict.fromkeys(("attempt", "rank", "world_size", "pid"), "int32"),
+    **dict.fromkeys(("host", "group", "state", "source"), "string"),
+    **dict.fromkeys(("start_us", "end_us", "dropped_rows", "open_step", "open_phase_us"), "int64"),
+    **dict.fromkeys(("open_phase", "open_location", "open_stack"), "string"),
+    **dict.fromkeys(("error_type", "error_message", "error_phase", "error_location"), "string"),
+    "error_step": "int64",
+}
+IMPORTED = ("profiler", "table")
+
+
+def literal(text: str) -> str:
+    return "'" + text.replace("\0", "").replace("'", "''") + "'"
+
+
+def _select_rows(columns: Mapping[str, str], rows: Sequence[Mapping[str, object]]) -> str:
+    """A query that gives `rows`. Columns that a row lacks are NULL."""
+    types = {name: SQL_TYPES[kind] for name, kind in columns.items()}
+    if not rows:
+        nulls = ", ".join(f'null::{kind} as "{name}"' for name, kind in types.items())
+        return f"select {nulls} where false"
+    parsed = f"from_json({literal(json.dumps(rows))}, {literal(json.dumps([types]))})"
+    return f"select unnest({parsed}, max_depth := 2)"
+
+
+def _glob(path: str) -> str:
+    """A pattern that matches `path`, since DuckDB takes every path for one."""
+    escaped = re.sub(r"([*?\[])", r"[\1]", path)
+    # It splits a pattern at backslashes on every system.
+    return escaped if escaped == path or os.sep == "\\" else escaped.replace("\\", "?")
+
+
+def file_list(store: Store, segments: Sequence[Segment]) -> str:
+    return f"[{', '.join(literal(_glob(store.folder.address(s.name))) for s in segments)}]"
+
+
+def select_segments(store: Store, table: str, segments: Sequence[Segment]) -> str:
+    if not segments:
+        return _select_rows(TABLES[table], [])
+    columns = ", ".join(f"{name}::{SQL_TYPES[k]} as {name}" for name, k in TABLES[table].items())
+    files = file_list(store, segments)
+    return f"select {columns} from read_parquet({files}, hive_partitioning = false)"
+
+
+class OpenRun:
+    """One run in a connection, as it was when it was opened."""
+
+    def __init__(self, connection: duckdb.DuckDBPyConnection, store: Store) -> None:
+        self.store = store
+        self.states = rank_states(store)
+        self.connection = connection
+        self.unsealed: dict[str, Any] = {}  # rows of journals: DuckDB's name -> Arrow table
+        self.unsealed_names: dict[str, str] = {}  # table -> that name
+        self._load_journals()
+        self.first_steady = self._find_warmup()
+
+    def _load_journals(self) -> None:
+        if not self.store.journals:
+            return
+        import pyarrow as pa
+
+        decoded = {id(reader): reader.tables() for reader in self.store.journals.values()}
+        for table in TABLES:
+            found = [decoded[id(reader)].get(table) for reader in self.store.unsealed(table)]
+            if parts := [part for part in found if part is not None]:
+                self.unsealed_names[table] = name = f"unsealed_{uuid.uuid4().hex}"
+                self.unsealed[name] = pa.concat_tables(parts).combine_chunks()
+                self.connection.from_arrow(self.unsealed[name]).create(name)
+
+    def has(self, table: str) -> bool:
+        return bool(self.store.segments[table]) or table in self.unsealed_names
+
+    def rows(self, table: str, of: tuple[int, int] | None = None) -> str:
+        """A query for a table's recorded rows; `of` names one (attempt, rank)."""
+        segments = self.store.segments[table]
+        if of:
+            segments = [s for s in segments if s.span is None or s.span[:2] == of]
+        query = select_segments(self.store, table, segments)
+        if table in self.unsealed_names:
+            query += f" union all from {self.unsealed_names[table]}"
+        return f"from ({query}) where attempt = {of[0]} and rank = {of[1]}" if of else query
+
+    def leaders(self) -> list[RankState]:
+        """The lowest rank of each attempt that has any file of steps."""
+        spans = [segment.span for segment in self.store.segments["steps"]]
+        spans += [span for span, reader in self.store.journals.items() if reader.step_rows]
+        with_steps = {span[:2] for span in spans if span}
+        anyone = None in spans
+        leaders: dict[int, RankState] = {}
+        for state in self.states:
+            if anyone or (state.info.attempt, state.info.rank) in with_steps:
+                leaders.setdefault(state.info.attempt, state)
+        return list(leaders.values())
+
+    def _find_warmup(self) -> dict[int, int]:
+        first_steady = {}
+        for leader in self.leaders():
+            info = leader.info
+            recorded = info.source not in IMPORTED
+            head = self.connection.execute(f"""
+                select step, coalesce(wall_us, 0), coalesce(compile_us, 0),
+                    coalesce(checkpoint_us, 0) + coalesce(eval_us, 0)
+                from ({self.rows("steps", (info.attempt, info.rank))})
+                where {f"step < {HEAD_STEPS}" if recorded else "step is not null"}
+                order by step limit {HEAD_STEPS}
+            """).fetchall()
+            step = first_steady_step([HeadStep(*row) for row in head], recorded)
+            if step is not None:
+                first_steady[info.attempt] = step
+        return first_steady
+
+    @property
+    def warming(self) -> str:
+        """The condition for a row that falls in the detected warm-up."""
+        tests = [f"(attempt = {a} and step < {step})" for a, step in self.first_steady.items()]
+        if len(tests) == 1 == len(self.leaders()):
+            return f"(step < {max(self.first_steady.values())})"
+        if len(tests) > 1:  # the first test settles nearly every row
+            return f"(step < {max(self.first_steady.values())} and ({' or '.join(tests)}))"
+        return tests[0] if tests else "false"
+
+    def steps(self) -> str:
+        """A query for the finished steps, with `warmup` filled in."""
+        warmup = f"coalesce(warmup, {self.warming}) as warmup"
+        return f"select * replace ({warmup}) from ({self.rows('steps')})"
+
+    def open_steps(self) -> str:
+        """A query for the step that each running or killed rank was last seen in."""
+        rows: list[dict[str, Any]] = [
+            {
+                "attempt": state.info.attempt,
+                "rank": state.info.rank,
+                "step": beat.step,
+                "start_us": beat.time_us - beat.step_us,
+                "clock": "host",
+                "status": "open",
+                "wall_us": beat.step_us,
+                "warmup": beat.step < self.first_steady.get(state.info.attempt, 0),
+                **{f"{phase}_us": beat.phases_us.get(phase) for phase in PHASES},
+            }
+            for state in self.states
+            if state.state in ("running", "killed")
+            and (beat := state.heartbeat)
+            and beat.step is not None
+        ]
+        if rows:
+            # The step may have ended between the heartbeat and the last write.
+            ended = self.connection.execute(f"""
+                select attempt, rank, max(step) from ({self.rows("steps")})
+                where step >= {min(row["step"] for row in rows)} group by all
+            """).fetchall()
+            last = {(attempt, rank): step for attempt, rank, step in ended}
+            rows = [
+                row for row in rows if last.get((row["attempt"], row["rank"]), -1) < row["step"]
+            ]
+        return _select_rows(TABLES["steps"], rows)
+
+    def ranks(self) -> str:
+        return _select_rows(_RANK_COLUMNS, [_rank_row(state) for state in self.states])
+
+
+def _rank_row(state: RankState) -> dict[str, object]:
+    info, beat = state.info, state.heartbeat
+    row = {name: getattr(info, name, None) for name in _RANK_COLUMNS} | {"state": state.state}
+    if beat and state.state in ("running", "killed"):
+        row["dropped_rows"] = max(info.dropped_rows, beat.dropped_rows)
+        fields = ("step", "phase", "phase_us", "location", "stack")
+        row |= {f"open_{name}": getattr(beat, name) for name in fields}
+    if info.failure:
+        fields = ("type", "message", "step", "phase", "location")
+        row |= {f"error_{name}": getattr(info.failure, name) for name in fields}
+    return row

@@ -1,0 +1,61 @@
+"""Runs and summaries that a release stored. These files never change, and must always open."""
+
+import json
+
+import duckdb
+import polars as pl
+import pytest
+
+import traceml
+from tests.processes import ROOT
+from traceml.trace.schema import FORMAT_VERSION, PHASES, TABLES
+
+FIXTURES = ROOT / "tests" / "fixtures"
+VERSIONS = range(1, FORMAT_VERSION + 1)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_finished_run_opens_whole(version):
+    path = FIXTURES / f"format-{version}" / "finished"
+    stored = json.loads((path / "final_summary.json").read_text())
+    run = traceml.load(path)
+    summary = run.summary()
+    assert summary["run"]["complete"]
+    assert (summary["verdict"]["status"], summary["verdict"]["ranks"]) == ("INPUT STRAGGLER", [1])
+    for key in ("state", "ranks", "steps"):
+        assert summary["run"][key] == stored["run"][key]
+    assert summary["environment"] == stored["environment"]
+    for table in ("steps", "stacks", "system"):
+        assert len(run.sql(f"from {table}")) == len(pl.read_parquet(path / table / "*.parquet"))
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_killed_runs_journal_opens_whole(version):
+    run = traceml.load(FIXTURES / f"format-{version}" / "killed")
+    steps = run.sql("select step, status from steps order by step").rows()
+    assert steps == [*((step, "ok") for step in range(20)), (20, "open")]
+    assert run.sql("select sum(value) from metrics where name = 'loss'").item() == 190
+    assert run.sql("select count(*) from phases where phase = 'augment'").item() == 20
+    assert run.summary()["run"]["state"] == "killed"
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_stored_summary_is_a_baseline(version):
+    path = FIXTURES / f"format-{version}" / "finished"
+    assert traceml.diff(path / "final_summary.json", path)["verdict"] == "NO CHANGE"
+
+
+def test_the_tables_change_only_with_the_version():
+    path = FIXTURES / f"format-{FORMAT_VERSION}"
+    assert json.loads((path / "tables.json").read_text()) == TABLES
+
+
+def test_duckdb_and_polars_read_a_finished_run_by_themselves():
+    files = str(FIXTURES / f"format-{FORMAT_VERSION}" / "finished" / "steps" / "*.parquet")
+    steps = pl.read_parquet(files)
+    assert (
+        steps.select(pl.sum_horizontal(f"{p}_us" for p in PHASES) == pl.col("wall_us")).min().item()
+    )
+    assert duckdb.execute("select count(*) from read_parquet(?)", [files]).fetchone() == (
+        len(steps),
+    )

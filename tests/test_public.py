@@ -1,0 +1,72 @@
+"""Pins what programs may rely on. A name may be added to public.txt, and never taken away."""
+
+import dataclasses
+import inspect
+import typing
+
+import typer
+
+import traceml
+from tests.processes import ROOT, python
+from traceml.analyzer import views
+from traceml.analyzer.diff.result import Diff
+from traceml.analyzer.result import Summary
+from traceml.analyzer.run import Run
+from traceml.cli import app
+
+PINNED = ROOT / "tests" / "public.txt"
+
+
+def commands():
+    return typer.main.get_command(app).commands
+
+
+def json_keys(kind, path):
+    for inner in typing.get_args(kind):
+        yield from json_keys(inner, path)
+    if dataclasses.is_dataclass(kind):
+        hints = typing.get_type_hints(kind)
+        yield f"json {path}: {' '.join(hints)}"
+        for name, inner in hints.items():
+            yield from json_keys(inner, f"{path}.{name}")
+
+
+def call(name, function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+    return f"python {name}{inspect.Signature(bare)}"
+
+
+def public_surface():
+    for name in traceml.__all__:
+        value = getattr(traceml, name)
+        yield f"python {name}" if value is traceml.TraceMLError else call(name, value)
+    yield from (call(f"Run.{name}", value) for name, value in vars(Run).items() if name[0] != "_")
+    for name, command in commands().items():
+        options = [flag for option in command.params for flag in option.opts if flag[0] == "-"]
+        yield f"command {name}: {' '.join(options)}".strip()
+    yield from (f"view {name}: {' '.join(views.view(name).columns)}" for name in views.NAMES)
+    yield from json_keys(Summary, "summary")
+    yield from json_keys(Diff, "diff")
+
+
+def test_the_public_names_are_the_pinned_ones():
+    assert list(public_surface()) == PINNED.read_text().splitlines()
+
+
+def test_every_command_has_an_example_and_every_name_is_in_the_manual():
+    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    for name, command in commands().items():
+        assert "Example" in command.help, name
+        assert f"traceml {name}" in manual or f"`{name}`" in manual
+        for option in command.params:
+            flags = [flag for flag in option.opts if flag[0] == "-"]
+            assert not flags or any(flag in manual for flag in flags), flags
+    assert [name for name in traceml.__all__ if f"traceml.{name}" not in manual] == []
+
+
+def test_help_loads_no_heavy_library():
+    code = (
+        "import sys, traceml.cli; print(*{'duckdb', 'polars', 'pyarrow', 'torch'} & {*sys.modules})"
+    )
+    assert python("-c", code).stdout == "\n"
