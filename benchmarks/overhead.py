@@ -52,7 +52,7 @@ class Job:
     """A training process that takes steps when told to."""
 
     def __init__(self, tool, folder, peer):
-        self.run_dir, self.steps = folder / tool, 1
+        self.run_dir, self.steps = folder / f"{tool}-run", 1
         pipes, self.log = folder / f"{tool}-pipe", folder / f"{tool}.log"
         os.mkfifo(f"{pipes}.in"), os.mkfifo(f"{pipes}.out")
         run = ["run", JOB, "--mode", "summary"]
@@ -63,12 +63,13 @@ class Job:
         else:
             command = [peer / "bin" / "traceml", *run, "--logs-dir", self.run_dir]
             command += ["--aggregator-port", free_port(), "--master-port", free_port()]
-        command += [pipes] if tool == "bare" else ["--args", "traced", pipes]
+        command += [pipes] if tool == "bare" else ["--args", tool, pipes]
+        settings = {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 list(map(str, command)),
                 cwd=folder,
-                env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"},
+                env=os.environ | settings,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -87,7 +88,8 @@ class Job:
 
     def check(self):
         if self.process.poll() is not None:
-            sys.exit(f"The job ended early:\n{self.log.read_text()[-2000:]}")
+            logs = [self.log, *self.run_dir.rglob("*stderr.log")]
+            sys.exit("The job ended early:\n" + "\n".join(log.read_text()[-3000:] for log in logs))
 
     def train(self, model, steps):
         os.write(self.orders, f"{model} {steps}\n".encode())

@@ -1,10 +1,11 @@
 """The training job that benchmarks.overhead measures. It runs in the peer's environment too.
 
-Run as: overhead_job.py bare|traced PIPES. Each line read from PIPES.in names a model and a number
+Run as: overhead_job.py bare|traceml|peer PIPES. Each line read from PIPES.in names a model and a number
 of steps, and is answered on PIPES.out with what those steps cost.
 """
 
 import contextlib
+import importlib
 import json
 import sys
 import time
@@ -69,9 +70,8 @@ def main(kind, pipes):
     torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much of torch
     began = time.perf_counter()
     block = contextlib.nullcontext
-    if kind == "traced":
-        import traceml
-
+    if kind != "bare":
+        traceml = importlib.import_module("traceml_ai" if kind == "peer" else "traceml")
         traceml.init(mode="auto")
         block = traceml.trace_step
     jobs = {name: steps(name, block) for name in MODELS}

@@ -129,7 +129,7 @@ class Batches:
 
     def _switched_back(self) -> bool:
         """Whether the model went from eval() to train(), which a frozen teacher never does."""
-        model = self._evaluated and self._evaluated()
+        model = self._evaluated() if self._evaluated else None
         return model is not None and model.training
 
     def _hold(self) -> None:

@@ -2,7 +2,7 @@
 
 import signal
 import traceback
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from traceml.recorder.oom import layer_of
 from traceml.recorder.stacks import locate_traceback
@@ -44,6 +44,8 @@ def describe(
 def is_from_signal_handler(error: BaseException) -> bool:
     """Whether the job's own handler raised it. That can happen while any code runs, even ours."""
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    functions = [getattr(handler, "func", handler) for handler in handlers if callable(handler)]
+    functions: list[Any] = [
+        getattr(handler, "func", handler) for handler in handlers if callable(handler)
+    ]
     codes = {getattr(f, "__code__", None) or getattr(f.__call__, "__code__", 0) for f in functions}
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from threading import get_ident
+from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -317,7 +318,7 @@ class Loop:
             slots[EVAL if batches.validating and source in HELD else target] += slots[source]
         phases = timeline.phases(slots, self.unwatched)
         if self.thread is None:  # nothing is followed any more, which is not a hang
-            return Position(None, None, since_ns, phases, 0, self.collectives, fetched)
+            return Position(None, None, perf_counter_ns(), phases, 0, self.collectives, fetched)
         return Position(step, phase, since_ns, phases, self.watched, self.collectives, fetched)
 
     def _phase(self) -> str:

@@ -188,7 +188,7 @@ class Session:
         _stop_listening()
         self.device.close()
         if self.deep is not None:
-            self.deep.close()
+            loop.safely(self.deep.close)
         if self.is_writing:
             self.writer.close()
 
@@ -283,12 +283,13 @@ def _after_fork() -> None:
     if parent is None:
         return
     _inherited.append(parent)
-    in_loader = parent.loop.fetching or parent.loop.thread is None
+    # What a loader forks is its worker, and what a rank forks is no new rank.
+    is_helper = parent.loop.fetching or parent.loop.thread is None or world_size() > 1
     parent.loop.stop()
     _stop_listening()
     if parent.deep is not None:
         parent.deep._stop()
-    if in_loader:
+    if is_helper:
         _current = Session(forked=True)
         _current.loop.stop()
     else:

@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections.abc import Mapping
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,8 +19,9 @@ if TYPE_CHECKING:
 MAX_SEEN = 64
 # Lazy modules have their shapes by then, and each of a GAN's models has had a turn.
 FIRST_STEPS = 3
-# How deep in a batch of nested tuples and dicts to look for a tensor.
+# How deep and how far into a batch of nested tuples and dicts to look for a tensor.
 BATCH_DEPTH = 3
+BATCH_PARTS = 16
 
 # By the name of a class, or of a base class, of any of the model's modules. The first found counts.
 _STRATEGIES = {
@@ -45,6 +47,7 @@ class Survey:
         self._datasets: set[int] = set()
         self._saw_optimizer = False
         self._largest = (False, -1)
+        self._last_step_to_look = FIRST_STEPS - 1
 
     def begin(self) -> None:
         if forward.has_compiled and "forward" in listeners:
@@ -60,8 +63,9 @@ class Survey:
             self._loop.session.device.notice(None)
 
     def saw_model(self, model: Any) -> None:
-        self._add(model)
-        self._loop.session.device.notice(model)
+        if len(self.models) < MAX_SEEN:
+            self._add(model)
+            self._loop.session.device.notice(model)
 
     def saw_iter(self, source: int, dataset: Any) -> None:
         self._loaders.pop(source, None)  # a loader that is gone may have had this id
@@ -82,6 +86,7 @@ class Survey:
         session = self._loop.session
         session.device.notice(optimizer)
         self._look_for_models()
+        self._last_step_to_look = max(self._last_step_to_look, (self._loop.step or 0) + 1)
         if not self._saw_optimizer:
             self._saw_optimizer = True
             defaults = getattr(optimizer, "defaults", {})
@@ -108,7 +113,7 @@ class Survey:
                 self.begin()
         elif "forward" in listeners and FORWARD not in loop.unwatched:
             loop.watch(FORWARD)
-        if step + 1 >= FIRST_STEPS:
+        if step >= self._last_step_to_look:
             self.due = False
             forward.stop_looking()
             if blind and not slots[FORWARD]:
@@ -212,7 +217,7 @@ def count_samples(batch: Any, batch_size: Any, depth: int = 0) -> int:
         parts = batch.values()
     else:
         return batch.shape[0] if type(batch).__name__ == "ndarray" and batch.ndim else 0
-    for part in parts:
+    for part in islice(parts, BATCH_PARTS):
         if isinstance(part, torch.Tensor) and part.ndim:
             # Tensors that were not stacked are one sample each, as in object detection.
             unstacked = depth and parts is batch and len(batch) == batch_size

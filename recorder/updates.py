@@ -154,7 +154,7 @@ def _begin_zero_grad(loop: Loop, args: Args, kwargs: Any) -> int | None:
     return loop.timeline.enter(OPTIMIZER) if free else None
 
 
-def _subclasses(cls: type) -> Iterator[type]:
+def _subclasses(cls: Any) -> Iterator[type]:
     for subclass in cls.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

@@ -4,6 +4,7 @@ Run as: python -m tests.recorder.ranks FOLDER
 """
 
 import contextlib
+import gc
 import sys
 import time
 from pathlib import Path
@@ -77,6 +78,7 @@ def main(rank, folder):
         traceml.finish()
     traceml.init("selective", folder / "selective", phases=["backward"])
     JOBS["backward"]()
+    gc.collect()  # gloo can deadlock if a model is freed after its group
     dist.barrier()
     dist.destroy_process_group()  # and no finish(), in a process that leaves through os._exit
 

@@ -162,20 +162,23 @@ def test_a_transform_module_inside_the_loader_is_input(record, job):
     assert run.times == [STEP | {"input": 5}] * 2
 
 
-def test_a_model_that_joins_late_is_found(record, job):
+@pytest.mark.parametrize("new_data", [False, True])
+def test_a_model_that_joins_late_is_found(record, job, new_data):
     class Latecomer(nn.Linear):
         def forward(self, x):
             spend(8)
             return super().forward(x)
 
     late = Latecomer(4, 4)
+    first = loader(6)
     with record() as run:
-        for x in loader(6):
+        for x in first:
             update(*job, x)
         optimizer = Descent(late)
-        for x in loader(6):
+        for x in loader(6) if new_data else first:
             update(late, optimizer, x)
-    assert [times["forward"] for times in run.times] == [10] * 6 + [8] * 6
+    found = [times.get("forward") for times in run.times]
+    assert found == [10] * 6 + [8 if new_data else None] + [8] * 5
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -1,7 +1,6 @@
 """How processes start, fork and end, on the real clock."""
 
 import textwrap
-from statistics import mean
 
 import pytest
 
@@ -39,21 +38,24 @@ def test_step_time_agrees_with_the_scripts_own_stopwatch(script, tmp_path):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
         traceml.init(run_dir="run")
-        for step, x in enumerate(DataLoader(torch.ones(82, 4), 2)):
+        ends = []
+        for x in DataLoader(torch.ones(42, 4), 2):
             time.sleep(0.03)
             model(x).sum().backward()
+            before = time.perf_counter_ns()
             optimizer.step()
-            end = time.perf_counter()
-            start = start if step else end
+            ends.append((before, time.perf_counter_ns()))
             scheduler.step()
             time.sleep(0.02)
-        print((end - start) / step, {"polars", "duckdb", "traceml.analyzer"} & set(sys.modules))
+        print((ends[-1][0] - ends[0][1]) // 1000, (ends[-1][1] - ends[0][0]) // 1000)
+        assert not {"polars", "duckdb", "traceml.analyzer"} & set(sys.modules)
     """)
-    stopwatch_s, imported = done.stdout.split(maxsplit=1)
+    at_least_us, at_most_us = map(int, done.stdout.split())
     walls_us = Recorded(tmp_path / "run").column("wall_us")
-    assert len(walls_us) == 41
-    assert mean(walls_us[1:]) / 1e6 == pytest.approx(float(stopwatch_s), rel=0.02)
-    assert (imported.strip(), done.stderr) == ("set()", "")
+    assert len(walls_us) == 21
+    rounding_us = len(walls_us)
+    assert at_least_us - rounding_us <= sum(walls_us[1:]) <= at_most_us + rounding_us
+    assert done.stderr == ""
 
 
 def test_loader_workers_and_helpers_record_nothing(script, tmp_path):
