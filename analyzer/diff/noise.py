@@ -16,8 +16,8 @@ _BATCHES = 10
 # Batches must differ by this much more than their own steps explain before the run is said to
 # wander, since ten batches give only a rough variance.
 _WANDER_MARGIN = 1.5
-# Beyond this, wander is the job's own doing, such as a slowdown halfway, and not the machine's.
-_MOST_WANDER = 0.10
+# Larger swings are brief spells or the job's own doing, and the sampling error already has them.
+_MOST_WANDER = 0.04
 # Welch's interval alone errs one time in twenty, and only for runs that are normal and independent.
 _RUNS_MARGIN = 1.15
 # Powers of 1/df in the 97.5% point of Student's t. The last is fitted to be exact at df = 1.

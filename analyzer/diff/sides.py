@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from traceml.analyzer.analysis import analyze
-from traceml.analyzer.database import StepRange
 from traceml.analyzer.diff import stored
 from traceml.analyzer.diff.comparison import Experiment
 from traceml.analyzer.folder import children, fetched, is_run, open_folder
@@ -14,6 +13,7 @@ from traceml.analyzer.importers import import_run
 from traceml.analyzer.importers.files import Kind, is_importable, kind_of
 from traceml.analyzer.render.terminal import progress
 from traceml.analyzer.result import Summary
+from traceml.analyzer.steprange import StepRange
 from traceml.errors import TraceMLError
 from traceml.trace.layout import LAUNCHES_DIR, SUMMARY_JSON
 

@@ -10,10 +10,10 @@ from typing import NoReturn
 
 import msgspec
 
-from traceml.analyzer.database import StepRange
 from traceml.analyzer.diff.peer import from_peer, is_peer_summary
 from traceml.analyzer.importers.files import encoding_of, head_bytes, unpacked
 from traceml.analyzer.result import SCHEMA_VERSION, Summary
+from traceml.analyzer.steprange import StepRange
 from traceml.errors import TraceMLError
 
 # A thousand times the size of a real summary.

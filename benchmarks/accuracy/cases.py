@@ -86,6 +86,8 @@ class Case:
 PLAIN = Job()
 # Slow jobs take fewer steps, so that each trains for two or three seconds.
 SHORT = Job(steps=100)
+# Longer steps, so that handing a batch over or touching new pages is no fault in itself.
+LARGE = Job(steps=120, batch=640)
 WORKER = Job(steps=110, workers=1)
 # As much compute as PLAIN with a tenth of the parameters, so that exchanging gradients is cheap.
 DDP = Job(steps=100, ranks=2, width=128, batch=2048)
@@ -175,9 +177,14 @@ FAULTS = (
         "throttled", Job(steps=180), "SLOWDOWN", "step_change", forward=Chore(7, steps=(90, 180))
     ),
     fault("bad_spell", PLAIN, "SLOWDOWN", "episode", backward=Chore(14, steps=(80, 130))),
-    fault("kept_outputs", PLAIN, CREEP, "process", timed=False, keep_kb=1024),
+    fault("kept_outputs", LARGE, CREEP, "process", timed=False, keep_kb=1536),
     fault(
-        "worker_leak", Job(steps=400, workers=1), CREEP, "workers", timed=False, worker_keep_kb=1024
+        "worker_leak",
+        replace(LARGE, steps=200, workers=1),
+        CREEP,
+        "workers",
+        timed=False,
+        worker_keep_kb=2048,
     ),
     fault(
         "too_many_threads",
@@ -235,11 +242,11 @@ FAULTS = (
 )
 
 HEALTHY = (
-    healthy("steady", workers=1),
+    healthy("steady", LARGE, workers=1),
     healthy("noisy", batch_jitter=0.5),
-    healthy("bursty", fetch=Chore(8, chance=0.02), logging=Chore(8, chance=0.02)),
-    healthy("cache_fills", keep_kb=3072, keep_until=50),
-    healthy("sawtooth", keep_kb=1024, release_every=40),
+    healthy("bursty", LARGE, fetch=Chore(8, chance=0.02), logging=Chore(8, chance=0.02)),
+    healthy("cache_fills", LARGE, keep_kb=3072, keep_until=40),
+    healthy("sawtooth", LARGE, keep_kb=1536, release_every=30),
     healthy("light_chores", checkpoint_every=50, eval_every=50, eval_batches=3),
     healthy("batch_ramp", steps=150, batch_doubles_at=75),
     healthy("frozen_encoder", steps=70, largest="forward", frozen_layers=4, accumulate=2),
