@@ -280,7 +280,7 @@ def _running_parent(module: Any) -> Any:
     for frame, _ in walk_stack(None):
         owner = frame.f_globals.get(frame.f_code.co_qualname.partition(".")[0])
         if isinstance(owner, type) and issubclass(owner, torch.nn.Module):
-            parent = frame.f_locals.get("self")
-            if isinstance(parent, owner) and any(part is module for part in parent.modules()):
+            parent: Any = frame.f_locals.get("self")
+            if owner in type(parent).__mro__ and any(part is module for part in parent.modules()):
                 module = parent
     return module

@@ -253,7 +253,7 @@ class Sample:
 
     def _node_hook(self, layer: Layer | None) -> Callable[..., None]:
         if layer not in self._node_hooks:
-            owner = layer and (layer, "backward")
+            owner: Owner | None = None if layer is None else (layer, "backward")
             self._node_hooks[layer] = self._guarded(functools.partial(self._on_node, owner))
         return self._node_hooks[layer]
 
