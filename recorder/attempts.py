@@ -27,7 +27,7 @@ _DIRECTORY_CLAIMS = ".jobs"
 # No more jobs than this start in one folder while the ranks of one of them are still arriving.
 _RECENT_CLAIMS = 64
 # A claim is empty between its creation and its first write, or for good if its writer died there.
-_EMPTY_CLAIM_S = 2.0
+_EMPTY_CLAIM_S = 5.0
 _ATTEMPT_OF_FILE = re.compile(r"a(\d{1,9})-r\d", re.ASCII)
 
 
@@ -164,6 +164,8 @@ def _read_claim(path: Path) -> Claim | None:
     deadline = time.monotonic() + _EMPTY_CLAIM_S
     with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
         while not (content := path.read_bytes()) and time.monotonic() < deadline:
+            if time.time() - path.stat().st_mtime > liveness.REMOTE_SILENCE_S:
+                break
             time.sleep(0.02)
         return msgspec.json.decode(content, type=Claim)
     return None

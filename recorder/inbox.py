@@ -94,6 +94,10 @@ class Inbox:
     def fail(self, failure: Failure) -> None:
         self.failure = dataclasses.replace(failure, message=_storable(failure.message))
 
+    @property
+    def is_crowded(self) -> bool:
+        return any(len(rows) > _MANY_ROWS for rows in self.rows.values())
+
     def take(self) -> dict[str, list[Row]]:
         counts = {kind: len(rows) for kind, rows in self.rows.items() if rows}
         return {kind: [self.rows[kind].popleft() for _ in range(n)] for kind, n in counts.items()}

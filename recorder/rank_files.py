@@ -14,10 +14,10 @@ from traceml.trace import liveness
 from traceml.trace.journal import JournalReader, encode_heartbeat, encode_rows
 from traceml.trace.layout import JOURNAL_DIR, Heartbeat, RankInfo, Span, write_info
 
-# About 25,000 steps, which is what a seal holds in memory. It also bounds what waits for a disk.
-JOURNAL_BYTES = 2 * 2**20
-# Segments are merged at every so many journals. A week at 2,000 steps a second is 50,000
-# journals, and so at most 40 files in a table.
+# About 15,000 steps, which is what a seal holds in memory. It also bounds what waits for a disk.
+JOURNAL_BYTES = 2**20
+# Segments are merged at every so many journals. A week at 2,000 steps a second is 100,000
+# journals, and so at most about 50 files in a table.
 TIERS = (4096, 512, 64, 8)
 # A full journal waits this long for the device's times of its last steps.
 DEVICE_WAIT_S = 600.0

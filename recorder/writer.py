@@ -6,6 +6,7 @@ import queue
 import random
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
@@ -59,13 +60,15 @@ class Writer(Inbox):
         self._context = Context(self.describe, watch=watch)
         self._random = random.Random()  # never the job's own generator
         self._pid = os.getpid()
-        self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        # Unlike an Event, this is safe to use from the job's signal handlers.
+        self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._waiting: deque[threading.Lock] = deque()
         self._closing = False
         self._failing = False
         self._where: tuple[Position, str | None, str | None] = start, None, None
         self._sampled_ns = start.since_ns
         self._training_since: float | None = None
-        self._flushed_at = self._progress_at = time.monotonic()
+        self._sample_at = self._flushed_at = self._progress_at = time.monotonic()
         self._thread = threading.Thread(target=self._run, name="traceml-writer", daemon=True)
         with suppress(RuntimeError):  # the interpreter is shutting down; `close` does the work
             self._thread.start()
@@ -91,10 +94,11 @@ class Writer(Inbox):
         if os.getpid() != self._pid:
             return False
         if self._closing or not self._thread.is_alive():
-            return not self._thread.is_alive() and not self._failing
+            return self._place.files is not None and not (self._thread.is_alive() or self._failing)
         done = threading.Lock()
         done.acquire()
-        self._requests.put(done)
+        self._waiting.append(done)
+        self._wake.put(True)
         return (
             self._wait(lambda seconds: done.acquire(timeout=seconds), timeout) and not self._failing
         )
@@ -106,7 +110,7 @@ class Writer(Inbox):
         if not self.has_steps:
             self._note_training_thread()
         self._closing = True
-        self._requests.put(None)
+        self._wake.put(True)
 
         def ended(seconds: float) -> bool:
             self._thread.join(seconds)
@@ -135,7 +139,7 @@ class Writer(Inbox):
             if dropping:
                 self._warn_of_silence()
             else:
-                self._requests.put(None)
+                self._wake.put(True)
 
     def _warn_of_silence(self) -> None:
         warn_once(
@@ -147,32 +151,39 @@ class Writer(Inbox):
 
     def _run(self) -> None:
         self._guarded(self._sample_system)
-        request, woken = None, True
-        sample_at = time.monotonic()
+        woken = True
         while not self._closing:
             now = self._progress_at = time.monotonic()
-            if now >= sample_at:
+            if now >= self._sample_at:
                 self._guarded(self._sample_stack)
-                sample_at = now + self._sample_gap_s(now)
                 if now >= self._context.due:
                     self._guarded(self._sample_system)
-            if woken or sample_at > self._flushed_at + FLUSH_S:
-                self._guarded(self._flush, request is not None)
-            if request:
-                request.release()
+            if woken or self._sample_at > self._flushed_at + FLUSH_S:
+                self._serve(self._flush)
             if self._place.files:
                 self._guarded(self._place.files.compact, self._keep_up)
-            try:
-                request = self._requests.get(timeout=max(0, sample_at - time.monotonic()))
-                woken = True
-            except queue.Empty:
-                request, woken = None, False
-        self._guarded(self._finish)
+            woken = self._sleep(self._sample_at - time.monotonic())
+        self._serve(self._finish)
 
-    def _guarded(self, work: Callable[..., None], *arguments: Any) -> None:
+    def _sleep(self, seconds: float) -> bool:
+        """Returns whether it was woken early."""
+        try:
+            return self._wake.get(timeout=max(0, seconds))
+        except queue.Empty:
+            return False
+
+    def _serve(self, flush: Callable[[], None]) -> None:
+        """Flush, and let go of the threads that were waiting for that before it began."""
+        waiting = len(self._waiting)
+        self._failing = not self._guarded(flush)
+        for _ in range(waiting):
+            self._waiting.popleft().release()
+
+    def _guarded(self, work: Callable[..., None], *arguments: Any) -> bool:
         """The boundary between this thread and the job: whatever goes wrong costs one warning."""
         try:
             work(*arguments)
+            return True
         except _Closing:
             pass
         except OSError as error:
@@ -186,12 +197,14 @@ class Writer(Inbox):
         except Exception as error:  # noqa: BLE001
             self.note(f"A part of the recorder failed ({error!r}), so this trace may lack rows.")
             warn_once(f"a part of the recorder failed ({error!r}). Training goes on.")
+        return False
 
-    def _sample_gap_s(self, now: float) -> float:
+    def _sample_gap_s(self) -> float:
         shortest, longest = _SAMPLE_GAPS_S
-        gap_s = (now - (self._training_since or 0)) * _SAMPLE_GAP_SHARE
         if self._training_since is None:
             gap_s = longest / 2
+        else:
+            gap_s = (time.monotonic() - self._training_since) * _SAMPLE_GAP_SHARE
         return min(longest, max(shortest, gap_s)) * self._random.uniform(0.25, 1.75)
 
     def _look(self) -> None:
@@ -202,10 +215,13 @@ class Writer(Inbox):
         self._where = position, location, stack
 
     def _sample_stack(self) -> None:
+        self._sample_at = time.monotonic() + self._sample_gap_s()
         self._look()
         position, location, stack = self._where
         now_ns = time.perf_counter_ns()
-        us, self._sampled_ns = (now_ns - self._sampled_ns) // 1000, now_ns
+        # If a slow disk held us up, the job has not been on this line all that time.
+        most_ns = max(round(FLUSH_S * 1e9), now_ns - position.since_ns)
+        us, self._sampled_ns = min(now_ns - self._sampled_ns, most_ns) // 1000, now_ns
         if self._training_since is None and position.step:
             self._training_since = time.monotonic()
         if self._samples_stacks and stack and not self._closing:
@@ -217,23 +233,26 @@ class Writer(Inbox):
             self.add("system", row)
 
     def _flush_if_due(self) -> None:
-        self._progress_at = time.monotonic()
-        crowded = not self._requests.empty() and self._progress_at > self._flushed_at + FLUSH_S / 10
-        if self._place.files and (crowded or self._progress_at > self._flushed_at + FLUSH_S / 2):
-            self._guarded(self._write, self._place.files)
+        """Called all through long work, which must not hold up samples or the journal."""
+        now = self._progress_at = time.monotonic()
+        if now >= self._sample_at:
+            self._guarded(self._sample_stack)
+        files = self._place.files
+        if files and (self._waiting or self.is_crowded or now > self._flushed_at + FLUSH_S / 2):
+            self._serve(lambda: self._write(files))
 
     def _keep_up(self) -> None:
         if self._closing:
             raise _Closing
         self._flush_if_due()
 
-    def _flush(self, urgent: bool) -> None:
-        self._flushed_at, self._failing = time.monotonic(), True
+    def _flush(self) -> None:
+        self._flushed_at = time.monotonic()
         place = self._place
         if place.has_moved():
             place.leave(self._end_rank)
         if place.files is None:
-            place.open(self.source, now=urgent or self.has_steps)
+            place.open(self.source, now=self.has_steps or self._closing or bool(self._waiting))
             if place.files:
                 place.files.append("environment", list(self.settings.items()))
                 if place.files.info.rank == 0:  # a thousand ranks need not all ask
@@ -242,7 +261,6 @@ class Writer(Inbox):
             identity = place.identity
             self.describe({"world_size": identity.world_size, "backend": identity.backend})
             self._write(place.files)
-        self._failing = False
 
     def _write(self, files: RankFiles) -> None:
         self._flushed_at = time.monotonic()
@@ -275,7 +293,7 @@ class Writer(Inbox):
     def _finish(self) -> None:
         if self._context.wants_last_sample:
             self._guarded(self._sample_system)
-        self._guarded(self._flush, True)
+        self._guarded(self._flush)
         self._guarded(self._context.close)
         files = self._place.files
         if files is None:
@@ -290,7 +308,6 @@ class Writer(Inbox):
         def made_progress() -> None:
             self._progress_at = time.monotonic()
 
-        self._failing = True
         info = dataclasses.replace(
             self._info(files),
             state="failed" if self.failure else "completed",
@@ -299,4 +316,3 @@ class Writer(Inbox):
             heartbeat=self._heartbeat(files),
         )
         files.finish(info, made_progress)
-        self._failing = False

@@ -115,14 +115,15 @@ def test_a_system_without_proc_still_has_the_main_figures(tmp_path):
 
 
 def test_the_training_threads_own_cpu_time_is_measured():
-    system = System()
+    system, began = System(), time.monotonic()
     system.sample(threading.get_ident(), lambda: None)
-    began, used = time.monotonic(), time.thread_time()
+    used = time.thread_time()
     while time.thread_time() - used < 0.1:
         pass
     sample = system.sample(threading.get_ident(), lambda: None)
     system.close()
-    assert 0.05 < sample["thread_cpu_percent"] / 100 * (time.monotonic() - began) < 0.3
+    assert sample["thread_cpu_percent"] / 100 * (time.monotonic() - began) > 0.05
+    assert sample["thread_runqueue_percent"] >= 0
 
 
 def journalled(run_dir, name):

@@ -58,7 +58,6 @@ def record_until_killed(run_dir, seed, progress):
     dice = random.Random(seed)
     rank_files.JOURNAL_BYTES, rank_files.TIERS = 3000, (4, 2)
     loop = Loop(run_dir).steps(1)
-    loop.writer.add_device((0, None, True, True, 1, 1, 1, 0))
     loop.flush()
     if seed % 3:
         die_at_change(dice.randrange(110))
@@ -67,9 +66,9 @@ def record_until_killed(run_dir, seed, progress):
     with progress.open("w", buffering=1) as flushed:
         while True:
             for _ in range(dice.randint(1, 60)):
+                loop.writer.add("metrics", (loop.step, "loss", 1.0))
+                loop.writer.add_device(device_row(loop.step, forward=5000))
                 loop.steps(1)
-                loop.writer.add("metrics", (loop.step - 1, "loss", 1.0))
-                loop.writer.add_device(device_row(loop.step - 2, forward=5000))
             loop.writer.describe({"tag.step": loop.step})
             assert loop.flush()
             print(loop.step, file=flushed)
@@ -98,7 +97,7 @@ def test_a_kill_at_any_moment_leaves_no_corrupt_file_and_no_duplicate_row(tmp_pa
     query = "select step, clock from steps where status = 'ok' order by step"
     before = traceml.load(run_dir).sql(query)
     assert before["step"].to_list() == list(range(max(flushed, len(before))))
-    assert set(before["clock"][: flushed - 1]) <= {"device"}
+    assert set(before["clock"][1:flushed]) <= {"device"}
 
     run(seal_until_killed, run_dir, seed % 12, code=-signal.SIGKILL)
     seal_run(run_dir)

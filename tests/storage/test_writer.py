@@ -131,6 +131,24 @@ def test_a_hung_device_holds_up_a_seal_only_for_a_while(files, tmp_path, monkeyp
     assert table(tmp_path, "steps")["clock"].to_list() == ["device"] + ["host"] * 19
 
 
+def test_a_long_merge_holds_up_neither_the_journal_nor_the_exit(tmp_path, monkeypatch):
+    merging = threading.Event()
+
+    def endless(run_dir, table, parts, pause):
+        merging.set()
+        while True:
+            pause()
+            time.sleep(0.01)
+
+    monkeypatch.setattr("traceml.trace.compaction.merge", endless)
+    monkeypatch.setattr(rank_files, "JOURNAL_BYTES", 4000)
+    loop = Loop(tmp_path)
+    until(lambda: loop.steps(100).flush() and merging.is_set())
+    assert loop.steps(100).flush()
+    loop.close()
+    assert table(tmp_path, "steps")["step"].sort().to_list() == list(range(loop.step))
+
+
 def test_a_step_takes_under_forty_bytes(tmp_path):
     dice, loop, now = random.Random(0), Loop(tmp_path), 0
     for step in range(5000):
@@ -165,7 +183,7 @@ def test_a_forked_child_can_neither_write_nor_end_the_recording(tmp_path):
 
 
 AT_EXIT = """
-import atexit, random, sys, threading
+import atexit, os, random, sys, threading
 from traceml.recorder import rank_files
 from traceml.recorder.writer import Writer
 assert "pyarrow" not in sys.modules and "numpy" not in sys.modules
@@ -181,19 +199,27 @@ writer = Writer(sys.argv[1], "auto")
 modules = set(sys.modules)
 atexit.register(check)
 atexit.register(writer.close, 120)
-for step in range(300):
+step, folder = 0, sys.argv[1] + "/steps"
+
+def has_merged():
+    names = os.listdir(folder) if os.path.exists(folder) else []
+    return any(len(set(name[:-8].split("-")[2:])) == 2 for name in names if name[0] == "a")
+
+while not has_merged():
     writer.add_step((step, 0, [1000] * 11, 0, False, None, None, None, None, None, None, None))
     writer.describe({"tag.step": step})
-    if step % 50 == 0:
+    step += 1
+    if step % 100 == 0:
         writer.flush(120)
+print(step)
 """
 
 
 def test_it_seals_at_exit_and_its_thread_imports_nothing(tmp_path):
     done = python("-c", AT_EXIT, tmp_path)
-    assert (done.stdout, done.stderr) == ("[] True 1\n", "")
-    assert (len(table(tmp_path, "steps")), journals(tmp_path)) == (300, [])
-    assert (tmp_path / "steps" / "a0-r0-0-1.parquet").exists()
+    steps, checks = done.stdout.splitlines()
+    assert (checks, done.stderr) == ("[] True 1", "")
+    assert (len(table(tmp_path, "steps")), journals(tmp_path)) == (int(steps), [])
 
 
 def test_it_records_even_where_no_thread_can_start(tmp_path, monkeypatch):

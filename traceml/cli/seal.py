@@ -17,7 +17,7 @@ def seal(run: Annotated[str, typer.Argument(metavar="RUN", help="A run directory
 
     \b
     Example:
-      traceml seal traceml_runs/train-20250101-120000
+      traceml seal sample_traces/healthy
     """
     from traceml.trace.layout import JOURNAL_DIR, RANKS_DIR
     from traceml.trace.liveness import REMOTE_SILENCE_S

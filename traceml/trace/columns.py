@@ -4,6 +4,7 @@ This runs inside training processes, so it keeps no Python object per row, and i
 arrays from buffers: `pyarrow.array` would import pandas, which costs 50 MB.
 """
 
+import struct
 from array import array
 from collections.abc import Sequence
 from itertools import accumulate, chain
@@ -42,7 +43,7 @@ _RECORDED = {
     },
 }
 _TYPECODES = {"int32": "i", "bool": "b", "float32": "d", "float64": "d"}
-_NO_PHASES = (0,) * len(PHASES)
+_BLANKS = {"string": "", "phases": (0,) * len(PHASES)}
 
 
 def row_columns(kind: str) -> dict[str, str]:
@@ -55,29 +56,38 @@ def row_columns(kind: str) -> dict[str, str]:
 class _Column:
     def __init__(self, kind: str) -> None:
         self.kind = kind
-        self.values: Any = [] if kind == "string" else array(_TYPECODES.get(kind, "q"))
         self.valid = bytearray()
+        self._code = _TYPECODES.get(kind, "q")
+        self._numbers = bytearray()
+        self._strings: list[str] = []
 
     def extend(self, values: Sequence[Any]) -> None:
-        if None in values:
-            self.valid.extend([value is not None for value in values])
-            blank = {"string": "", "phases": _NO_PHASES}.get(self.kind, 0)
-            values = [blank if value is None else value for value in values]
-        else:
+        try:
+            self._store(values)
             self.valid += b"\x01" * len(values)
-        self.values += self._pack(chain.from_iterable(values) if self.kind == "phases" else values)
+        except (TypeError, struct.error):  # some are None
+            blank = _BLANKS.get(self.kind, 0)
+            self._store([blank if value is None else value for value in values])
+            self.valid.extend([value is not None for value in values])
 
-    def _pack(self, values: Any) -> Any:
-        return values if self.kind == "string" else array(self.values.typecode, list(values))
+    def _store(self, values: Sequence[Any]) -> None:
+        if self.kind == "string":
+            if None in values:
+                raise TypeError
+            self._strings += values
+        else:
+            flat = tuple(chain.from_iterable(values)) if self.kind == "phases" else values
+            self._numbers += struct.pack(f"{len(flat)}{self._code}", *flat)
 
     def read(self) -> tuple[Any, Any]:
-        """Copies of the values and of their validity, as NumPy arrays where they are numbers."""
+        """The values and their validity. Numbers are copied into NumPy arrays."""
         import numpy as np
 
-        values = self.values if self.kind == "string" else np.array(self.values)
-        if self.kind == "phases":
-            values = values.reshape(-1, len(PHASES))
-        return values, np.array(self.valid, dtype=bool)
+        valid = np.array(self.valid, dtype=bool)
+        if self.kind == "string":
+            return self._strings, valid
+        values = np.frombuffer(bytes(self._numbers), self._code)
+        return values.reshape(-1, len(PHASES)) if self.kind == "phases" else values, valid
 
 
 class PendingTables:
@@ -183,7 +193,7 @@ def _align(device: dict[str, tuple[Any, Any]], steps: Any) -> dict[str, tuple[An
 def environment_table(attempt: int, rank: int, settings: dict[str, str | None]) -> "pa.Table":
     key, value = _Column("string"), _Column("string")
     key.extend(sorted(settings))
-    value.extend([settings[name] for name in key.values])
+    value.extend([settings[name] for name in sorted(settings)])
     return _table("environment", attempt, rank, {"key": key.read(), "value": value.read()})
 
 

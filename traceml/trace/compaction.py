@@ -17,8 +17,8 @@ from traceml.trace.segments import write_segment
 
 # What a training process holds of a journal, or of a merge, at one time.
 _READ_BYTES = 2**18
-_GROUP_ROWS = 16_384
-_GROUP_BYTES = 4 * 2**20
+_GROUP_ROWS = 8192
+_GROUP_BYTES = 2 * 2**20
 
 # Called between pieces of work, so that the recorder can go on journalling during a long seal.
 Pause = Callable[[], None]
