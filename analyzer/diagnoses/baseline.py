@@ -5,8 +5,7 @@ import polars as pl
 from traceml.analyzer.diagnoses import queries
 from traceml.analyzer.diagnoses import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import COMPUTE, Evidence, phase_name, sentences
-from traceml.analyzer.diagnoses.loading import filling_steps
-from traceml.analyzer.diagnoses.stalls import excess, find_stalls
+from traceml.analyzer.diagnoses.stalls import excess, filling_steps, find_stalls
 from traceml.analyzer.render.plain import duration, percent, plural, rank_list
 from traceml.analyzer.result import Finding
 
@@ -22,8 +21,8 @@ def compute_bound(run: Evidence) -> Finding:
     rest = {phase: ms for phase, ms in run.mean.items() if phase not in COMPUTE}
     runner_up = max(rest, key=rest.__getitem__, default=None)
     aside = None
-    if filling := filling_steps(run):
-        aside = f"Input was slow for the first {filling:,} steps only, as when a cache fills."
+    if filling := filling_steps(run, "input") or filling_steps(run, "other"):
+        aside = f"Only the first {filling:,} steps lost time outside them, as when a cache fills."
     elif runner_up and rest[runner_up] >= run.thresholds.warning / 2 * run.wall_ms:
         next_share = percent(rest[runner_up] / run.wall_ms)
         aside = f"Next is the time in {phase_name(runner_up)}, {next_share}."

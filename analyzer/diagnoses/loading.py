@@ -8,7 +8,7 @@ from traceml.analyzer.diagnoses import queries
 from traceml.analyzer.diagnoses import thresholds as limits
 from traceml.analyzer.diagnoses.budget import Budget
 from traceml.analyzer.diagnoses.evidence import Evidence, sentences
-from traceml.analyzer.diagnoses.stalls import Stalls, excess, find_stalls, floor
+from traceml.analyzer.diagnoses.stalls import Stalls, excess, filling_steps, find_stalls
 from traceml.analyzer.render.plain import duration, percent, plural
 from traceml.analyzer.result import Finding
 
@@ -16,7 +16,7 @@ _INPUT = pl.col("input_ms").fill_null(0.0)
 
 
 def input_bound(run: Evidence, budget: Budget) -> Iterator[Finding]:
-    if not run.matters(budget.has("input")) or filling_steps(run):
+    if not run.matters(budget.has("input")) or filling_steps(run, "input"):
         return
     steps = run.data.detail.with_columns(stall=excess(_INPUT))
     starts = pl.col("epoch_start").fill_null(False)
@@ -49,23 +49,6 @@ def input_bound(run: Evidence, budget: Budget) -> Iterator[Finding]:
                 yield _epoch_start(run, ms, epochs)
             else:
                 yield _fetches(run, ms, stalls if cause == "recurring_stalls" else None)
-
-
-def filling_steps(run: Evidence) -> int:
-    """For how many steps input was slow before it became fast for good, as a cache does; or 0."""
-    series = run.data.series
-    if not run.mean.get("input") or len(series) < limits.MIN_DRIFT_STEPS:
-        return 0
-    half = len(series) // 2
-    first, late, late_wall = series.select(
-        first=floor(_INPUT).head(limits.STALL_WIDTH).median(),
-        late=_INPUT.slice(half).mean(),
-        late_wall=pl.col("wall_ms").slice(half).mean(),
-    ).row(0)
-    if late >= run.thresholds.warning * late_wall or first <= limits.STALL_RATIO * late:
-        return 0
-    slow = series.select((floor(_INPUT) > first / 2).sum()).item()
-    return int(slow) * run.data.width if run.matters(run.mean["input"]) else 0
 
 
 def _epoch_start(run: Evidence, ms: float, epochs: Stalls) -> Finding:

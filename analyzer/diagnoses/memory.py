@@ -13,7 +13,7 @@ from traceml.analyzer.render.plain import duration, percent, plural, rank_list, 
 from traceml.analyzer.result import Finding, Severity
 
 _BLOCKS = 20
-_LEAST_STEPS, _LEAST_SAMPLES = 16, 5
+_LEAST_STEPS, _LEAST_SAMPLES = 16, 4
 _KEPT = (
     "Look for tensors that are kept from step to step, such as a loss or an output added to a "
     "list or a total. Keep .item() or a number instead."
@@ -78,9 +78,13 @@ def _leaks(rows: pl.DataFrame, column: str, by_step: bool) -> list[_Leak]:
 def _leak(
     attempt: int, rank: int, at: list[float], lows: list[float], highs: list[float]
 ) -> _Leak | None:
+    # The last reading may be from after the loop, when the job had let go of what it kept.
+    end = next(i for i in range(len(lows), 0, -1) if i == 1 or lows[i - 2] != lows[-1]) - 1
+    if end >= (1 - limits.MEMORY_SETTLING) * len(lows) and lows[end] < lows[end - 1]:
+        at, lows, highs = at[:end], lows[:end], highs[:end]
     # What is never given back. A sawtooth leaves this flat but for its last tooth.
     kept = list(accumulate(reversed(lows), min))[::-1]
-    start = int(limits.MEMORY_SETTLING * len(kept))
+    start = int(limits.MEMORY_SETTLING * (len(kept) - 1))
     growth = kept[-1] - kept[start]
     if growth < max(limits.MIN_GROWTH_BYTES, limits.MIN_GROWTH_SHARE * kept[start]):
         return None

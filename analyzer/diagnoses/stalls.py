@@ -54,6 +54,23 @@ def find_stalls(steps: pl.DataFrame, ms: pl.Expr) -> Stalls:
     return Stalls(len(large), float(stalled["ms"].sum()), period)
 
 
+def filling_steps(run: Evidence, phase: str) -> int:
+    """For how many steps a phase was slow before it turned fast for good, as a cache does."""
+    series = run.data.series
+    if not run.mean.get(phase) or len(series) < limits.MIN_DRIFT_STEPS:
+        return 0
+    ms, half = pl.col(f"{phase}_ms").fill_null(0.0), len(series) // 2
+    first, late, late_wall = series.select(
+        first=floor(ms).head(limits.STALL_WIDTH).median(),
+        late=ms.slice(half).mean(),
+        late_wall=pl.col("wall_ms").slice(half).mean(),
+    ).row(0)
+    if late >= run.thresholds.warning * late_wall or first <= limits.STALL_RATIO * late:
+        return 0
+    slow = series.select((floor(ms) > first / 2).sum()).item()
+    return int(slow) * run.data.width if run.matters(run.mean[phase]) else 0
+
+
 def _period(steps: Sequence[int], first: int, last: int) -> int | None:
     # A stall may spill into the next step.
     starts = [*steps[:1], *(b for a, b in pairwise(steps) if b != a + 1)]

@@ -8,7 +8,7 @@ from traceml.analyzer.diagnoses import queries
 from traceml.analyzer.diagnoses import thresholds as limits
 from traceml.analyzer.diagnoses.budget import Budget
 from traceml.analyzer.diagnoses.evidence import Evidence, sentences
-from traceml.analyzer.diagnoses.stalls import Stalls, excess, find_stalls
+from traceml.analyzer.diagnoses.stalls import Stalls, excess, filling_steps, find_stalls
 from traceml.analyzer.render.plain import duration, percent, plural, rank_list
 from traceml.analyzer.result import Finding
 
@@ -76,7 +76,7 @@ def user_code(run: Evidence, budget: Budget) -> Iterator[Finding]:
     if not run.mean.get("forward"):
         # A compiled function or a model that is no module hides its forward here.
         ms -= run.mean["backward"]
-    if not run.matters(ms):
+    if not run.matters(ms) or filling_steps(run, "other"):
         return
     stalls = find_stalls(run.data.detail, excess(pl.col("other_ms")))
     if not run.matters(ms - stalls.hiccup_ms(run) / run.steps):

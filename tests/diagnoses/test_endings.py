@@ -36,7 +36,7 @@ def test_the_rank_that_stopped_is_told_from_those_that_wait(ended):
     assert "Ranks 0 and 1 only waited" in hang.why
     assert found.summary.step_time.diagnosis.status == "INPUT-BOUND"
     assert found.ledger["hang"] == pytest.approx(30)
-    assert found.evidence[0]["rank"][0] == 2
+    assert found.evidence()["rank"][0] == 2
 
 
 @pytest.mark.parametrize(

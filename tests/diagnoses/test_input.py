@@ -33,7 +33,7 @@ def test_stalls_that_a_median_hides_have_the_period_of_the_workers(diagnosed, wo
     assert found.verdict.period_steps == workers
     assert "num_workers" in found.verdict.why
     assert found.verdict.speedup == pytest.approx(1 + 4 / workers, rel=0.03)
-    assert found.evidence[0]["input_ms"].min() > 300
+    assert found.evidence()["input_ms"].min() > 300
 
 
 def test_irregular_stalls_have_no_period(diagnosed):
@@ -91,8 +91,9 @@ def test_the_slow_line_is_named(diagnosed):
     assert found.verdict.location == "data.py:12 in __getitem__"
 
 
-def test_a_cache_that_fills_in_the_first_epoch_is_healthy(diagnosed):
-    found = diagnosed(input=during(0, 70, 45, 1))
+@pytest.mark.parametrize("phase", ["input", "other"])
+def test_a_cache_that_fills_in_the_first_epoch_is_healthy(diagnosed, phase):
+    found = diagnosed(**{phase: during(0, 70, 45, 1)})
     assert found.said == ("COMPUTE-BOUND", "backward") and "cache" in found.verdict.why
 
 

@@ -21,7 +21,7 @@ def test_one_slow_rank_is_blamed_and_the_waiting_is_not(diagnosed, phase, usual,
     assert found.warnings == [(f"{status} STRAGGLER", "persistent")]
     assert (found.verdict.ranks, found.verdict.phase) == ((1,), phase)
     assert found.verdict.speedup == pytest.approx(1.48, rel=0.04)
-    assert found.evidence[0]["rank"][0] == 1
+    assert found.evidence()["rank"][0] == 1
 
 
 def test_a_small_lag_is_none(diagnosed):
