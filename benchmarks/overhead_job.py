@@ -1,7 +1,7 @@
 """The training job that benchmarks.overhead measures. It runs in the peer's environment too.
 
-Run as: overhead_job.py bare|traceml|peer PIPES. Each line read from PIPES.in names a model and a number
-of steps, and is answered on PIPES.out with what those steps cost.
+Run as: overhead_job.py bare|traceml|peer PIPES. Each line read from PIPES.in names a model and a
+number of steps, and is answered on PIPES.out with what those steps cost.
 """
 
 import contextlib

@@ -68,7 +68,7 @@ def end_fetch(loop: "Loop", token: Token, batch: Any, error: BaseException | Non
     batches = loop.batches
     loop.fetching = False
     if error is not None:
-        if isinstance(error, Exception) and not isinstance(error, StopIteration | queue.Empty):
+        if not isinstance(error, StopIteration | queue.Empty):
             loop.note_error(error)
     elif is_iter:
         batches.open_epoch_start = True

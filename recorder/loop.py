@@ -220,7 +220,7 @@ class Loop:
         self, samples: int | None, tokens: int | None, error: BaseException | None
     ) -> None:
         self.in_block = False
-        if isinstance(error, Exception):
+        if isinstance(error, Exception | KeyboardInterrupt):
             self.note_error(error)
         self.end_step(samples, tokens, error is not None)
 
@@ -243,7 +243,9 @@ class Loop:
         """Leave a phase, and any that were left open inside it."""
         if opened not in self._open_phases:
             return
-        if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        if isinstance(error, Exception | KeyboardInterrupt) and not isinstance(
+            error, StopIteration
+        ):
             self.note_error(error)
         while True:
             last = self._open_phases.pop()

@@ -108,7 +108,8 @@ def test_no_extra_graph_break_recompile_or_warning(record, how):
     assert sum(times.get("compile", 0) for times in run.times) == 100 * len(compiler.graphs)
     assert run.table("events") == []
     if how in ("model", "hooked model", "in place", "inner block"):
-        assert [times["forward"] for times in run.times] == [10] * 6
+        phase = "other" if how == "inner block" else "forward"  # it runs in phase("block")
+        assert [times[phase] for times in run.times] == [10] * 6
         assert run.environment["model.compiled"] == "true"
         assert run.environment["model.class"] == "Model"
     if how == "function":

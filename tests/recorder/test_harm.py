@@ -193,6 +193,17 @@ def test_running_out_of_memory_is_recorded_with_its_step_and_phase(record, job, 
     assert events == [("out_of_memory", 1, "forward"), ("out_of_memory", 2, "forward")]
 
 
+def test_an_interrupt_is_recorded_in_the_phase_that_it_cut_short(record, job):
+    def interrupt(rows):
+        raise KeyboardInterrupt
+
+    with record() as run:
+        update(*job, X)
+        with pytest.raises(KeyboardInterrupt):
+            next(iter(loader(1, collate_fn=interrupt)))
+    assert [(event["step"], event["phase"]) for event in run.table("events")] == [(1, "input")]
+
+
 def test_warnings_point_where_they_would_without_us(record):
     class Noisy(nn.Linear):
         def __call__(self, x):

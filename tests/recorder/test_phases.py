@@ -164,12 +164,16 @@ def test_a_transform_module_inside_the_loader_is_input(record, job):
 
 @pytest.mark.parametrize("new_data", [False, True])
 def test_a_model_that_joins_late_is_found(record, job, new_data):
-    class Latecomer(nn.Linear):
+    class Latecomer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(4))
+
         def forward(self, x):
             spend(8)
-            return super().forward(x)
+            return x * self.weight
 
-    late = Latecomer(4, 4)
+    late = Latecomer()
     first = loader(6)
     with record() as run:
         for x in first:
