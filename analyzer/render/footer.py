@@ -105,6 +105,8 @@ class _Screen:
                 return
             # The blank row takes the job's next line if that comes before we hear of a resize.
             lines = ["", *content(size.columns - 1, size.lines // 2 - 1)]
+            if os.get_terminal_size(self._fd) != size:
+                return  # these lines are for the old size, and the next check draws anew
             text = ""
             if self.resized or size != self._size or len(lines) > self._height:
                 text = self._release(size) + _DOWN * len(lines) + f"\x1b[{len(lines)}A"

@@ -170,7 +170,9 @@ def _layers(summary: Summary) -> Iterator[Section]:
     header += ["Peak gradients", "Optimizer"]
     tables = []
     for title, ranked in (("By time", layers.by_time), ("By memory", layers.by_memory)):
-        if rows := [row(wording.layer_name(layer), layer) for layer in ranked[:_MOST_ROWS]]:
+        if rows := [
+            row(wording.layer_name(layer, kind=False), layer) for layer in ranked[:_MOST_ROWS]
+        ]:
             tables.append(Table(header, [*rows, row("all layers", layers.total)], 2, title))
     hint = "Each layer's own share of a sampled step, without its children."
     yield Section("layers", "Layers", hint, tables=tables)

@@ -59,7 +59,7 @@ def cost(finding: Finding) -> str:
     if finding.lost_s:
         parts.append(f"{duration(finding.lost_s * 1000)} lost")
     if finding.speedup and round(finding.speedup, 2) > 1:
-        parts.append(f"{finding.speedup:.2f}x as fast without it")
+        parts.append(f"{finding.speedup:.{2 if finding.speedup < 10 else 0}f}x as fast without it")
     return "; ".join(parts)
 
 
@@ -246,21 +246,17 @@ def _ledger(summary: Summary) -> list[str]:
 def _hot_lines(summary: Summary) -> list[str]:
     least_ms = _HOT_LINE_SHARE * (summary.step_time.mean_ms or 0)
     hottest = [hot for hot in summary.locations if hot.ms_per_step >= least_ms]
-    if on_device := summary.run.clock in ("device", "mixed"):
-        # Samples are of the host, whose waits for a busy device cost the step nothing.
-        phases = summary.step_time.phases
-        costly = [name for name, time in phases.items() if time.share >= _HOT_LINE_SHARE]
-        hottest = [hot for hot in hottest if hot.phase in costly]
-    unit = "of host time a step" if on_device else "a step"
+    unit = "of host time a step" if summary.run.clock in ("device", "mixed") else "a step"
     return [
         f"{hot.location} ({hot.phase}, about {duration(hot.ms_per_step)} {unit})"
         for hot in hottest[:_MOST_ROWS]
     ]
 
 
-def layer_name(layer: Layer) -> str:
+def layer_name(layer: Layer, *, kind: bool = True) -> str:
     name = layer.layer or "(the model itself)"
-    if layer.kind and name[-1] in "0123456789*":  # a place in a container says little by itself
+    # A place in a container says little by itself.
+    if kind and layer.kind and name[-1] in "0123456789*":
         name += f" ({layer.kind})"
     return f"{name} x{layer.count}" if layer.count > 1 else name
 
