@@ -27,7 +27,11 @@ def conform(table: str, rows: pa.Table) -> pa.Table:
     given = dict(zip(rows.column_names, rows.columns, strict=True))
     if unknown := given.keys() - set(schema.names):
         raise ValueError(f"{table} has no column {sorted(unknown)}")
-    columns = [given.get(field.name, pa.nulls(len(rows), field.type)) for field in schema]
+    pool = pa.system_memory_pool()
+    columns = [
+        given[field.name] if field.name in given else pa.nulls(len(rows), field.type, pool)
+        for field in schema
+    ]
     return pa.Table.from_arrays(columns, schema=schema)
 
 
@@ -49,6 +53,8 @@ def write_segment(path: Path, table: str, chunks: Iterable[pa.Table]) -> None:
                 # These let a reader skip ranges of steps, and columns that never vary.
                 write_statistics=table == "steps" or ["attempt", "rank", "step"],
                 store_schema=False,
+                # Arrow's own pool would keep some 10 MB of the training process's memory.
+                memory_pool=pa.system_memory_pool(),
             ) as writer:
                 for chunk in chunks:
                     writer.write_table(conform(table, chunk), ROW_GROUP_ROWS)
