@@ -1,7 +1,10 @@
 """What the writer's thread finds out by itself: system samples and settings."""
 
 import time
-from collections.abc import Callable, Mapping
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from operator import itemgetter
 from typing import Any
 
 from traceml.recorder import environment, nvml
@@ -14,6 +17,7 @@ _GAP_S = 1.0
 # Settings seldom change once training is under way.
 _SETTINGS_EVERY = 5
 _GIT_WAIT_S = 1.0
+_MOST_SIZES = 256
 _COLUMNS = row_columns("system")
 
 
@@ -30,7 +34,7 @@ class Context:
         self._changing = environment.ChangingSettings()
         self._samples = 0
         self._sampled_at = 0.0
-        self.rss_bytes: int | None = None
+        self._sizes: deque[tuple[int, int]] = deque(maxlen=_MOST_SIZES)
         self.due = 0.0  # on the monotonic clock
 
     def use_gpu(self, uuid: str) -> None:
@@ -40,8 +44,25 @@ class Context:
     def ask_git(self) -> None:
         self._git = self._git or environment.GitStatus()
 
-    def read_size(self) -> None:
-        self.rss_bytes = self._system.rss_bytes() if self._system else None
+    @property
+    def has_size(self) -> bool:
+        return bool(self._sizes)
+
+    def read_size(self, last_step: int) -> None:
+        """Note the process's size, for the steps up to `last_step` that have none yet."""
+        if self._system and not (self._sizes and self._sizes[-1][0] == last_step):
+            self._sizes.append((last_step, self._system.rss_bytes()))
+
+    def by_size(self, steps: list[Any]) -> Iterator[tuple[list[Any], int | None]]:
+        """Runs of steps, each with the first size read after it or, failing that, the latest."""
+        rss_bytes = None
+        for last_step, rss_bytes in self._sizes:
+            count = bisect_right(steps, last_step, key=itemgetter(0))
+            yield steps[:count], rss_bytes
+            steps = steps[count:]
+        yield steps, rss_bytes
+        while len(self._sizes) > 1:
+            self._sizes.popleft()
 
     def sample(
         self, thread_id: int | None, step: int | None, pause: Callable[[], None]

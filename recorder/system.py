@@ -88,6 +88,8 @@ class System:
     def _thread_seconds(self, thread_id: int | None) -> Readings:
         if thread_id not in self._native_ids:
             threads = {thread.ident: thread.native_id for thread in threading.enumerate()}
+            # After a fork, Python 3.11 still gives the main thread its parent's id.
+            threads[threading.main_thread().ident] = os.getpid()
             self._native_ids = {thread_id: threads.get(thread_id)}
             if self._counters:
                 return {}  # the last counts were another thread's

@@ -10,14 +10,16 @@ from traceml.recorder.procfs import TICKS_PER_S, field, read_once, stat_fields
 
 _LOADER_NAME = b"(pt_data_worker)"  # torch names its workers so
 # Private memory takes a walk through each worker's page tables, which may be milliseconds for each
-# gigabyte. It gets at most this share of a core.
+# gigabyte. It gets at most this share of a core, after enough readings to show a leak.
 _MEMORY_BUDGET = 0.002
+_FREE_READINGS = 10
 
 
 class Workers:
     def __init__(self) -> None:
         self._counters: dict[int, tuple[float, float, int]] = {}
         self._memory_due = 0.0
+        self._memory_readings = 0
 
     def sample(self, elapsed_s: float, pause: Callable[[], None]) -> dict[str, float | None]:
         stats = _find()
@@ -68,7 +70,9 @@ class Workers:
             if private_kb is None:  # it has just ended, and a part of the sum would mislead
                 return None
             total += private_kb * 1024
-        self._memory_due = time.monotonic() + cost_s / _MEMORY_BUDGET
+        self._memory_readings += 1
+        if self._memory_readings >= _FREE_READINGS:
+            self._memory_due = time.monotonic() + cost_s / _MEMORY_BUDGET
         return total
 
 

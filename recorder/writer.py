@@ -31,6 +31,8 @@ FLUSH_S = 0.5
 # the first two seconds, and later four a second. Each gap is random, or it could match the steps.
 _SAMPLE_GAPS_S = (0.025, 0.25)
 _SAMPLE_GAP_SHARE = 0.05
+# For this long each sample also reads the process's size, so that a short job can show a leak.
+_EARLY_S = 10.0
 # A heartbeat reuses a stack sample that is this recent.
 _FRESH_STACK_NS = 2_000_000
 
@@ -227,6 +229,13 @@ class Writer(Inbox):
         if self._samples_stacks and stack and not self._closing:
             time_us = (now_ns + self._place.epoch_ns) // 1000
             self.add("stacks", (position.step, time_us, us, position.phase, location, stack))
+        if time.monotonic() - (self._training_since or 0) < _EARLY_S:
+            self._read_size()
+
+    def _read_size(self) -> None:
+        # By the time it closes, a job may have freed its memory.
+        if (steps := self.rows["steps"]) and not (self._closing and self._context.has_size):
+            self._context.read_size(steps[-1][0])
 
     def _sample_system(self) -> None:
         if row := self._context.sample(self.thread_id, self._where[0].step, self._flush_if_due):
@@ -264,13 +273,14 @@ class Writer(Inbox):
 
     def _write(self, files: RankFiles) -> None:
         self._flushed_at = time.monotonic()
-        if self.rows["steps"]:
-            self._guarded(self._context.read_size)
+        self._guarded(self._read_size)
         # With no system call between these two, the open step is the one after the last row.
         taken = self.take()
         beat = self._heartbeat(files)
+        for rows, rss_bytes in self._context.by_size(taken.pop("steps", [])):
+            files.append("steps", rows, rss_bytes)
         for kind, rows in taken.items():
-            files.append(kind, rows, self._context.rss_bytes)
+            files.append(kind, rows)
         info = files.info
         if (info.source, len(info.notes), info.failure) != (
             self.source,

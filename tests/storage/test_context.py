@@ -126,6 +126,32 @@ def test_the_training_threads_own_cpu_time_is_measured():
     assert sample["thread_runqueue_percent"] >= 0
 
 
+def test_a_forked_rank_measures_its_own_thread():
+    run(measure_the_main_thread)
+
+
+def measure_the_main_thread():
+    system = System()
+    system.sample(threading.get_ident(), lambda: None)
+    assert system.sample(threading.get_ident(), lambda: None)["thread_cpu_percent"] >= 0
+
+
+def leak(run_dir):
+    loop, kept = Loop(run_dir), []
+    for _ in range(4):
+        kept.append(b"x" * 50 * 2**20)
+        loop.steps(2).flush()
+    loop.close()
+
+
+def test_each_step_has_the_size_that_was_read_after_it(tmp_path):
+    run(leak, tmp_path)
+    megabytes = (table(tmp_path, "steps")["rss_bytes"] / 2**20).to_list()
+    assert all(
+        after - before > 40 for before, after in zip(megabytes, megabytes[2:8], strict=False)
+    )
+
+
 def journalled(run_dir, name):
     tables = read_journal(run_dir, Span(0, 0, 0, 0)).tables()
     return tables[name].to_pylist() if name in tables else []
