@@ -38,7 +38,8 @@ def test_ray_train_workers_record_one_run(tmp_path):
         on_loopback = {
             "RAY_TMPDIR": scratch,
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
-            "RAY_worker_niceness": 0,
+            "RAY_worker_niceness": 0,  # or a busy machine starves them
+            "RAY_raylet_start_wait_time_s": 120,
         }
         python(
             "-c",

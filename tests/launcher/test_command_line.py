@@ -78,3 +78,8 @@ def test_the_run_directory_may_come_from_the_environment(tmp_path):
     )
     assert done.stdout == f"{tmp_path / 'here'}\n"
     assert "nothing was recorded" in done.stderr
+
+
+def test_the_dashboard_mode_gives_an_address_and_keeps_the_exit_code(tmp_path):
+    done = cli("run", "--mode=dashboard", "--", "sh", "-c", "exit 3", cwd=tmp_path, code=3)
+    assert "dashboard at http://" in done.stderr

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import json
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -15,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from traceml.launcher.processes import handling_signals, run_processes, worker_environments
+from traceml.launcher.processes import ENDING, handling_signals, run_processes, worker_environments
 from traceml.recorder.attempts import default_run_dir
 from traceml.recorder.identity import identify
 from traceml.trace.layout import LaunchInfo, write_info
@@ -151,7 +150,7 @@ def _report(run_dir: Path, launch_id: str) -> None:
     try:
         with (
             subprocess.Popen(command, stdin=subprocess.DEVNULL) as process,
-            handling_signals(lambda number: number == signal.SIGTERM and process.terminate()),
+            handling_signals(lambda got: process.terminate() if got in ENDING else None),
         ):
             failed = process.wait() != 0
     except OSError:

@@ -16,8 +16,8 @@ from contextlib import contextmanager, suppress
 
 from traceml.errors import TraceMLError
 
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-FORWARDED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
+ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+FORWARDED = (*ENDING, signal.SIGUSR1, signal.SIGUSR2)
 
 # After one worker fails, the others get this long to fail by themselves and say why.
 _TERMINATE_AFTER_S = 1.0
@@ -82,7 +82,7 @@ def run_processes(command: Sequence[str], environments: Sequence[Mapping[str, st
             now = time.monotonic()
             if isinstance(event, int):
                 _forward(event, running, witness)
-                told_to_end = now if event in _ENDING else told_to_end
+                told_to_end = now if event in ENDING else told_to_end
             elif event is not None:
                 running.remove(event)
                 if event.returncode and not code:
