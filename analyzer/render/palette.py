@@ -17,7 +17,7 @@ PHASE_COLOURS = {
     "gc": "#5f5f00",
     "other": "#878787",
 }
-SEVERITY_COLOURS = {"info": "#00875f", "warning": "#d78700", "critical": "#d70000"}
+SEVERITY_COLOURS = {"info": "#00875f", "warning": "#d78700", "critical": "#ff5f5f"}
 
 _CUBE_LEVELS = (0x00, 0x5F, 0x87, 0xAF, 0xD7, 0xFF)
 
