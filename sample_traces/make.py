@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import traceml
+from traceml.recorder.attempts import ATTEMPT_CLAIMS
 from traceml.trace.layout import RANKS_DIR, SUMMARY_JSON, SUMMARY_TEXT
 from traceml.trace.segments import write_segment
 
@@ -46,6 +47,7 @@ def command(*words):
 
 
 def anonymize(run):
+    shutil.rmtree(run / ATTEMPT_CLAIMS, ignore_errors=True)  # they name the host
     for path in (run / RANKS_DIR).glob("*.json"):
         info = json.loads(path.read_text()) | {"host": "node0", "pid": None}
         path.write_text(json.dumps(info, indent=1) + "\n")
