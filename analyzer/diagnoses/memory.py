@@ -79,9 +79,8 @@ def _leak(
     attempt: int, rank: int, at: list[float], lows: list[float], highs: list[float]
 ) -> _Leak | None:
     # The last reading may be from after the loop, when the job had let go of what it kept.
-    end = next(i for i in range(len(lows), 0, -1) if i == 1 or lows[i - 2] != lows[-1]) - 1
-    if end >= (1 - limits.MEMORY_SETTLING) * len(lows) and lows[end] < lows[end - 1]:
-        at, lows, highs = at[:end], lows[:end], highs[:end]
+    if lows[-1] < lows[-2] - limits.MIN_GROWTH_BYTES:
+        at, lows, highs = at[:-1], lows[:-1], highs[:-1]
     # What is never given back. A sawtooth leaves this flat but for its last tooth.
     kept = list(accumulate(reversed(lows), min))[::-1]
     start = int(limits.MEMORY_SETTLING * (len(kept) - 1))

@@ -14,7 +14,7 @@ LEAKS = {
     "slow": lambda step, rank: step / 6,
     "in lumps": lambda step, rank: step // 30 * 40,
     "under a sawtooth": lambda step, rank: step + step % 15 * 10,
-    "freed after the loop": lambda step, rank: step // 35 * 35 * (step < 190),
+    "freed after the loop": lambda step, rank: step // 35 * 35 * (step < 196),
     "from halfway": lambda step, rank: np.maximum(step - 110, 0) * 2,
 }
 SOUND = {
