@@ -105,6 +105,7 @@ def test_the_compiler_sees_no_difference_and_the_report_says_what_is_hidden(
 ):
     def graphs(prepare):
         torch._dynamo.reset()
+        torch._dynamo.utils.counters.clear()
         backend = CompileCounter()
         inner = Broken() if graph_break else nn.Sequential(nn.Linear(4, 4), nn.Tanh())
         model = prepare(nn.Sequential(nn.Linear(4, 4), inner))
@@ -119,7 +120,9 @@ def test_the_compiler_sees_no_difference_and_the_report_says_what_is_hidden(
         plain = graphs(lambda model: model)
     traced = graphs(traceml.trace_model_instance)
     assert traced[:2] == plain[:2] and traced[2] <= plain[2]
-    assert any("torch.compile" in note for note in recording().summary()["notes"])
+    notes = " ".join(recording().summary()["notes"])
+    # compile() on one of torch's own containers finds nothing to compile, and so hides nothing.
+    assert ("cannot see inside torch.compile" in notes) == (traced[0] > 0)
 
 
 def test_a_compiled_block_is_timed_as_one_layer_under_its_own_name(recording):

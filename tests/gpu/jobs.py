@@ -20,6 +20,7 @@ from tests.gpu.simulator import gpu, host, launch, place
 STEPS = 60
 MIB = 2**20
 JOBS = {}
+KEPT = []
 
 
 def job(function):
@@ -286,6 +287,7 @@ def all_reduce():
     engine = torch.autograd.Variable._execution_engine
     model.weight.register_hook(lambda _: engine.queue_callback(lambda: sim.current().run(40)))
     train(parallel, batches())
+    KEPT.append(parallel)  # gloo can deadlock if it is freed just after its group
     torch.distributed.destroy_process_group()
 
 
