@@ -154,7 +154,10 @@ class _Step(_Block):
     def __enter__(self) -> None:
         if (recording := session.ensure()) is not None:
             loop = recording.loop
-            self._loop = loop if loop.safely(loop.begin_block, self._model) else None
+            try:  # not through loop.safely, whose call costs as much as the work
+                self._loop = loop if loop.begin_block(self._model) else None
+            except Exception as bug:  # noqa: BLE001
+                loop.give_up(bug)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         loop, self._loop = self._loop, None
@@ -164,7 +167,10 @@ class _Step(_Block):
                 samples = _count("samples", samples)
             if tokens is not None and type(tokens) is not int:
                 tokens = _count("tokens", tokens)
-            loop.safely(loop.end_block, samples, tokens, error)
+            try:
+                loop.end_block(samples, tokens, error)
+            except Exception as bug:  # noqa: BLE001
+                loop.give_up(bug)
 
     def _again(self) -> _Block:
         return _Step(self._model, self._samples, self._tokens)

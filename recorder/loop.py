@@ -220,7 +220,7 @@ class Loop:
         self, samples: int | None, tokens: int | None, error: BaseException | None
     ) -> None:
         self.in_block = False
-        if isinstance(error, Exception | KeyboardInterrupt):
+        if error is not None and isinstance(error, Exception | KeyboardInterrupt):
             self.note_error(error)
         self.end_step(samples, tokens, error is not None)
 

@@ -93,7 +93,7 @@ def around(
         if loop is not None:
             try:
                 token = begin(loop, args, kwargs)
-                if adapt is not None and token is not None:
+                if adapt is not None and token is not None and (kwargs or len(args) > 1):
                     args = adapt(args, kwargs)
             except Exception as bug:  # noqa: BLE001
                 loop.give_up(bug)

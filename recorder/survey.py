@@ -207,11 +207,11 @@ def _loader_settings(iterator: Any) -> dict[str, Any]:
 
 def count_samples(batch: Any, batch_size: Any, depth: int = 0) -> int:
     """How many samples a batch holds, or 0 where it does not show."""
-    if isinstance(batch, torch.Tensor):
+    if type(batch) is not list and isinstance(batch, torch.Tensor):
         found = batch.size(0) if batch.ndim else 0
         # A first dimension beyond the loader's batch size is time, or tokens packed together.
         return min(found, batch_size) if type(batch_size) is int else found
-    if isinstance(batch, list | tuple):
+    if isinstance(batch, (list, tuple)):
         parts: Any = batch
     elif isinstance(batch, Mapping):
         parts = batch.values()

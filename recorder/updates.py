@@ -100,7 +100,7 @@ def _end_backward(
 def _begin_update(loop: Loop, optimizer: Any) -> tuple[int, Any] | None:
     if loop.stepping or not _may_train(loop):
         return None
-    if loop.turns.is_overdue(optimizer):
+    if not loop.has_blocks and loop.turns.is_overdue(optimizer):
         loop.end_step_by_optimizer()
     loop.stepping = True
     return loop.timeline.enter(OPTIMIZER), optimizer
@@ -140,6 +140,8 @@ def _end_update(
         return
     if loop.turns.is_new(optimizer):
         loop.survey.saw_optimizer(optimizer)
+    elif loop.has_blocks:
+        return
     if loop.turns.ends_step(optimizer):
         loop.end_step_by_optimizer()
 
@@ -147,11 +149,6 @@ def _end_update(
 def _begin_closure(loop: Loop, args: Args, kwargs: Any) -> int | None:
     inside = loop.timeline.top == OPTIMIZER and loop.thread == get_ident()
     return loop.timeline.enter(OTHER) if inside else None
-
-
-def _begin_zero_grad(loop: Loop, args: Args, kwargs: Any) -> int | None:
-    free = loop.timeline.top >= OTHER and loop.thread == get_ident() and not loop.evaluating
-    return loop.timeline.enter(OPTIMIZER) if free else None
 
 
 def _subclasses(cls: Any) -> Iterator[type]:
@@ -193,7 +190,6 @@ def hook_optimizers() -> None:
             cell = step.__closure__[torchs_code.co_freevars.index("func")]
             cell.cell_contents = timed(cell.cell_contents)
     wrap(torch.amp.GradScaler, "step", "optimizer", _begin_scaled_step, _end_update)
-    wrap(Optimizer, "zero_grad", "optimizer", _begin_zero_grad, Loop.leave)
 
 
 def _begin_replay(loop: Loop, args: Args, kwargs: Any) -> int | None:
