@@ -29,6 +29,8 @@ class Rows(torch.utils.data.Dataset):
 class Model(torch.nn.Linear):
     def forward(self, batch):
         time.sleep(WORK_S + (FAULT_S if fault in ("compute", "leak") else 0))
+        if fault == "leak":
+            kept.append(torch.ones(2**20))
         return super().forward(batch)
 
 
@@ -48,8 +50,6 @@ for batch in torch.utils.data.DataLoader(Rows()):
     ends.append(time.perf_counter())
     if fault == "between":
         upload_metrics()
-    if fault == "leak":
-        kept.append(torch.ones(2**20))
 if "RANK" in os.environ:
     torch.distributed.destroy_process_group()
 else:
