@@ -26,12 +26,11 @@ def compute_bound(run: Evidence) -> Finding:
     elif runner_up and rest[runner_up] >= run.thresholds.warning / 2 * run.wall_ms:
         next_share = percent(rest[runner_up] / run.wall_ms)
         aside = f"Next is the time in {phase_name(runner_up)}, {next_share}."
-        if runner_up == "sync":
-            aside = f"Ranks wait for each other for {next_share}, with none of them to blame."
-    elif run.data.ranks["rank"].n_unique() > 1:
-        aside = "No rank holds up the others."
+    ranks = None
     if run.is_set("strategy.hidden_sync"):
-        aside = "Waiting for other ranks may be hidden in these phases."
+        ranks = "Waiting for other ranks may be hidden in these phases."
+    elif run.data.cells["rank"].n_unique() > 1:
+        ranks = "No rank stands out as a straggler."
     options = [
         largest == "optimizer" and not run.is_set("optimizer.fused") and "a fused optimizer",
         run.on_gpu and "mixed precision",
@@ -44,7 +43,7 @@ def compute_bound(run: Evidence) -> Finding:
     )
     sql = queries.mean_step(*(phase for phase, ms in run.mean.items() if ms))
     advice = advice or "To go faster, start with the costliest layers."
-    return Finding("COMPUTE-BOUND", largest, "info", sentences(what, aside), advice, sql=sql)
+    return Finding("COMPUTE-BOUND", largest, "info", sentences(what, aside, ranks), advice, sql=sql)
 
 
 def no_phases(run: Evidence) -> Finding:

@@ -61,7 +61,8 @@ def _hiding_places(run: Evidence, phases: list[str]) -> list[str]:
 
     places: list[str] = [phase for phase in ("other", "backward") if phase in phases]
     if len(places) == 2:
-        return ["backward" if raised("backward") > 1.5 * raised("other") else "other"]
+        in_backward = raised("backward") > limits.HIDDEN_IN_BACKWARD * raised("other")
+        return ["backward" if in_backward else "other"]
     return places
 
 

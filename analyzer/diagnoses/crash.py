@@ -4,6 +4,7 @@ import re
 import signal
 
 from traceml.analyzer.aggregates import RankState
+from traceml.analyzer.diagnoses import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import Evidence, phase_name, sentences
 from traceml.analyzer.diagnoses.hang import UNEVEN_ADVICE, short_of_batches
 from traceml.analyzer.render.plain import rank_list
@@ -125,7 +126,7 @@ def _death(states: list[RankState], dead: list[RankState]) -> Finding:
 
 def _left_waiting(states: list[RankState]) -> bool:
     beats = [state.heartbeat for state in states if state.heartbeat]
-    return any(beat.phase == "sync" and beat.phase_us >= 1e6 for beat in beats)
+    return any(beat.phase == "sync" and beat.phase_us >= limits.STAYING_US for beat in beats)
 
 
 def _finding(

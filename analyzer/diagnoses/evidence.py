@@ -72,6 +72,19 @@ class Evidence:
         short = self.steps * self.wall_ms < limits.WANDER_RUN_MS
         return short and not self.on_gpu and self.source != "table"
 
+    def share(self, reading: str) -> float:
+        """A reading in percent as a fraction; 0 if it was not measured."""
+        return self.readings.get(f"{reading}_percent", 0.0) / 100
+
+    @property
+    def awake(self) -> float:
+        """How much of a rank's own work is on a core or waiting for one. 1 if unknown."""
+        own_ms = self.wall_ms - self.mean.get("sync", 0.0)
+        if "thread_cpu_percent" not in self.readings or own_ms <= 0:
+            return 1.0
+        share = sum(map(self.share, ("thread_cpu", "thread_runqueue", "workers_cpu")))
+        return min(share * self.wall_ms / own_ms, 1.0)
+
     @property
     def local_ranks(self) -> int:
         """The most ranks on one host in the last attempt."""
@@ -112,15 +125,22 @@ class Evidence:
         return self.readings.get("cpu_limit_cores") or self.setting("cpu.limit_cores")
 
     def location(self, phase: str | None, ranks: Sequence[int] = ()) -> str | None:
-        """The line of the user's code that the phase's stack samples point to, if they agree."""
+        """The line of the user's code that the phase's stack samples point to, if they agree.
+
+        With `ranks`, it is the line on which they spend more than the other ranks do.
+        """
         if phase is None or self.data.stacks.is_empty():
             return None
         rows = self.data.stacks.filter(pl.col("phase") == phase)
+        spent = pl.col("ms")
         if ranks:
-            rows = rows.filter(pl.col("rank").is_in(list(ranks)))
-        lines = rows.drop_nulls("location").group_by("location").agg(pl.sum("ms")).rows()
-        ms, line = max(((ms, line) for line, ms in lines), default=(0.0, None))
-        return line if ms >= limits.LOCATION_SHARE * float(rows["ms"].sum()) else None
+            others = max(self.data.ranks["rank"].n_unique() - len(ranks), 1)
+            inside = pl.col("rank").is_in(list(ranks))
+            spent = spent / pl.when(inside).then(len(ranks)).otherwise(-others)
+        lines = dict(rows.select("location", spent).group_by("location").sum().rows())
+        total = sum(ms for ms in lines.values() if ms > 0)
+        ms, line = max(((ms, line) for line, ms in lines.items() if line), default=(0.0, None))
+        return line if ms > 0 and ms >= limits.LOCATION_SHARE * total else None
 
     def throttling(self, where: pl.Expr) -> str | None:
         """A sentence, if the GPU was held back in most samples `where`, and seldom in the rest."""
@@ -142,10 +162,10 @@ class Evidence:
         if not self.wanders or not before:
             return True
         total = sum(before.values())
-        if "thread_cpu_percent" in self.readings:
-            names = ("thread_cpu_percent", "thread_runqueue_percent", "workers_cpu_percent")
-            awake = min(sum(self.readings.get(name, 0.0) for name in names) / 100, 1)
-            tolerance = max(tolerance * awake, limits.WANDER_ASLEEP)
+        tolerance, one_phase = (
+            max(growth * self.awake, limits.WANDER_ASLEEP)
+            for growth in (tolerance, limits.WANDER_ONE_PHASE)
+        )
         if sum(after.values()) >= (1 + tolerance) * total:
             return True
         top = max(before, key=lambda phase: after[phase] - before[phase])
@@ -154,9 +174,15 @@ class Evidence:
             return False
         machine = sum(after[phase] for phase in rest) / sum(before[phase] for phase in rest) - 1
         # A loader has cores of its own to wander on, and the model's phases share one.
-        alone = limits.WANDER_ASLEEP if top in COMPUTE else tolerance
+        alone = one_phase if top in COMPUTE else tolerance
         least = max(limits.ONE_PHASE_RATIO * machine, alone + max(machine, 0.0)) * before[top]
         return after[top] - before[top] >= max(least, limits.MIN_CHANGE * total)
+
+
+def _steady_samples(system: pl.DataFrame) -> pl.DataFrame:
+    """Rates are since the sample before, so the first steady one is partly about start-up."""
+    whole = system.filter("steady", pl.col("steady").shift().over("attempt", "rank"))
+    return whole if len(whole) else system.filter("steady")
 
 
 def gather(data: Aggregates, thresholds: Thresholds) -> Evidence:
@@ -176,7 +202,7 @@ def gather(data: Aggregates, thresholds: Thresholds) -> Evidence:
             # Ranks that do not wait for each other differ, and the job ends with the slowest.
             spent = data.ranks.group_by("attempt").agg((pl.col("wall_ms") * pl.col("steps")).max())
             wall_ms = max(wall_ms, float(spent["wall_ms"].sum()) / steps)
-    samples = data.system.filter("steady") if steps else data.system
+    samples = _steady_samples(data.system) if steps else data.system
     numbers = [name for name, kind in samples.schema.items() if kind.is_numeric()]
     means = samples.select(pl.col(numbers).mean()).row(0, named=True) if len(samples) else {}
     readings = {name: v for name, v in means.items() if v is not None and math.isfinite(v)}

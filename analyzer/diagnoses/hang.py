@@ -160,7 +160,7 @@ def _stuck(state: RankState, limit_s: float, known_s: dict[str, float]) -> _Stuc
     silent = (state.silent_s or 0.0) >= limits.SILENT_S
     quiet_s = beat.phase_us / 1e6 + (state.silent_s or 0.0)
     # A process that froze between two heartbeats had moved on from where the first one saw it.
-    phase = None if silent and beat.phase_us < 1e6 else beat.phase
+    phase = None if silent and beat.phase_us < limits.STAYING_US else beat.phase
     before_s = known_s.get(phase, 0.0) if phase else max(known_s.values())
     if phase == "compile":
         limit_s = max(limit_s, limits.COMPILE_S)

@@ -72,17 +72,32 @@ def pinned_workers(run: Evidence, budget: Budget) -> Iterator[Finding]:
         yield Finding("MISCONFIGURED", "worker_affinity", "info", why, advice, sql=sql)
 
 
-def cpu_contention(run: Evidence, budget: Budget) -> Iterator[Finding]:
-    threads, cores, ranks = run.setting("torch.threads"), run.cores, run.local_ranks
+def lost_to_loader(run: Evidence) -> float:
+    """The share of compute that is a wait for cores, if a loader that is behind has filled them."""
+    waiting, running, theirs = map(run.share, ("thread_runqueue", "thread_cpu", "workers_cpu"))
+    if run.on_gpu or not run.cores or not theirs > running > 0 or _excess_threads(run):
+        return 0.0
+    spare = run.cores - (theirs + run.share("cpu")) * run.local_ranks
+    behind = run.matters(run.mean.get("input", 0.0))
+    return waiting / (waiting + running) if behind and spare < limits.IDLE_CORE else 0.0
+
+
+def _excess_threads(run: Evidence) -> float | None:
+    """PyTorch's threads in each rank, if there are more than the cores can run."""
+    threads = run.setting("torch.threads") or 1
     # A GPU job leaves its pool of threads asleep.
-    per_core = threads * ranks / cores if threads and cores and not run.on_gpu else 0.0
-    crowded = per_core > 1 and (threads or 0) > 1
-    waiting = run.readings.get("thread_runqueue_percent", 0.0) / 100
-    running = run.readings.get("thread_cpu_percent", 0.0) / 100
-    throttled = run.readings.get("cpu_throttled_percent", 0.0) / 100
+    pool = threads > 1 and not run.on_gpu
+    return threads if pool and run.cores and threads * run.local_ranks > run.cores else None
+
+
+def cpu_contention(run: Evidence, budget: Budget) -> Iterator[Finding]:
+    if lost_to_loader(run):
+        return
+    threads, cores, ranks = _excess_threads(run), run.cores, run.local_ranks
+    waiting, running, throttled = map(run.share, ("thread_runqueue", "thread_cpu", "cpu_throttled"))
     at_quota = throttled >= limits.THROTTLED_PERIODS
     reason, advice = None, "Stop what else runs on these cores, or give the job more of them."
-    if crowded and threads and cores:
+    if threads and cores:
         each = f" in each of {ranks} ranks" if ranks > 1 else ""
         reason = f"PyTorch runs {threads:.0f} threads{each} on {_cores(cores)}."
         fitting = max(int(cores / ranks), 1)
@@ -90,21 +105,22 @@ def cpu_contention(run: Evidence, budget: Budget) -> Iterator[Finding]:
     elif at_quota:
         reason = f"The job hit its CPU quota in {percent(throttled)} of scheduling periods."
         advice = "Raise the CPU quota, or use fewer threads and loader workers."
+    elif cores and ranks > cores:
+        reason = f"{ranks:,} ranks share {_cores(cores)}."
+        advice = "Run fewer ranks on a host, or give the job more cores."
     elif cores and (workers := round(run.readings.get("workers", 0))) and workers * ranks >= cores:
         reason = f"It shares {_cores(cores)} with {plural(workers * ranks, 'loader worker')}."
         advice = "Use fewer loader workers, or give the job more cores."
     ms = 0.0
-    least = limits.CONTENDED if crowded or at_quota else limits.CONTENDED_BY_OTHERS
+    least = limits.CONTENDED if threads or at_quota else limits.CONTENDED_BY_OTHERS
     if waiting >= least and not run.on_gpu:
         # Only compute's part of the wait: the other phases have findings of their own.
         share = waiting / (waiting + running)
-        if crowded:
+        if threads and run.share("cpu") > running:
             # Threads that outnumber the cores also wait for each other, asleep.
-            used = run.readings.get("cpu_percent", 0.0) / 100
-            share = max(share, 1 - running) if used > running else share
-        ms = min(share * budget.has(*COMPUTE, WAITING), (1 - running) * run.wall_ms)
-        if not crowded:
-            ms = min(ms, waiting * run.wall_ms)
+            share = max(share, 1 - running)
+        most = min(1 - running, waiting * (threads or 1))
+        ms = min(share * budget.has(*COMPUTE, WAITING), most * run.wall_ms)
     elif waiting >= least and _starved(run):
         ms = min(waiting * run.wall_ms, budget.has(*COMPUTE))
     if run.matters(ms):
@@ -112,7 +128,7 @@ def cpu_contention(run: Evidence, budget: Budget) -> Iterator[Finding]:
         why = f"The training thread spends {percent(waiting)} of its time waiting for a core."
         why = sentences(why, reason)
         yield run.loss("HOST-BOUND", "cpu_contention", ms, why, advice, sql=_CONTENTION_SQL)
-    elif crowded and reason and (threads or 0) >= limits.TOO_MANY_THREADS * (cores or 0):
+    elif threads and cores and reason and threads >= limits.TOO_MANY_THREADS * cores:
         sql = queries.settings("torch.threads", "cpu.limit_cores")
         yield Finding("MISCONFIGURED", "num_threads", "warning", reason, advice, sql=sql)
 

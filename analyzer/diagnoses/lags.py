@@ -235,7 +235,7 @@ def _rotating_lags(
                 before, after = ({p: at[p] for p in phases} for at in (usual, top))
                 real = bool(follows) or (
                     ms >= limits.JITTER * mean["own"]
-                    and not _crowded(run)
+                    and not _taking_turns(run, top["own"] - usual["own"])
                     and run.beyond_wander(before, after, limits.WANDER_OVER_TIME)
                 )
             if real and (per_step["ms"] >= ms / 2).sum() >= limits.MIN_LATE_STEPS:
@@ -252,7 +252,7 @@ def _rotating_lags(
     return lags
 
 
-def _crowded(run: Evidence) -> bool:
-    """Whether ranks take turns on the cores, so that one of them is always last."""
-    waiting = run.readings.get("thread_runqueue_percent", 0.0) / 100
-    return not run.on_gpu and waiting >= limits.CONTENDED
+def _taking_turns(run: Evidence, behind_ms: float) -> bool:
+    """Whether the last rank is only as far behind as waiting for a core makes one of them."""
+    waiting = 0.0 if run.on_gpu else run.share("thread_runqueue")
+    return waiting >= limits.CONTENDED and behind_ms < limits.TAKING_TURNS * waiting * run.wall_ms

@@ -14,17 +14,10 @@ from traceml.analyzer.diagnoses import thresholds as limits
 from traceml.analyzer.diagnoses.stalls import floor
 
 _MOST_POINTS = 500
-# A level lasts for this many points at least, so that a few odd steps make none.
-_SHORTEST = 6
-# An edge stands out by itself when it is this many times the scatter beside it. A slope has 3.5.
-_CRISP = 6.0
-# In noise, a shape has to leave less than this much of what the next simpler one leaves.
-_JUMP_FITS, _EPISODE_FITS = 0.85, 0.6
 _MOST_SHAPES = 4
+_SHORTEST = limits.SHORTEST_LEVEL
 # Points are logarithms. Candidates get some slack, because the floor is not the mean.
 _RISE = 0.8 * math.log1p(limits.MIN_CHANGE)
-# A rise is over when this little of it is left.
-_RECOVERED = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -101,9 +94,9 @@ def _crisp_edges(points: list[float], noise: float) -> list[_Edge]:
     fits, edges = _Fits(points), []
     for at in range(_SHORTEST, len(points) - _SHORTEST + 1):
         edge = fits.edge(at, _SHORTEST)
-        if abs(edge.rise) >= max(_RISE, _CRISP * noise):
+        if abs(edge.rise) >= max(_RISE, limits.CRISP_EDGE * noise):
             error = fits.levels(at - _SHORTEST, at, at + _SHORTEST)
-            if abs(edge.rise) >= _CRISP * math.sqrt(error / (2 * _SHORTEST)):
+            if abs(edge.rise) >= limits.CRISP_EDGE * math.sqrt(error / (2 * _SHORTEST)):
                 edges.append(edge)
     return edges
 
@@ -118,11 +111,11 @@ def _best_shape(points: list[float]) -> list[_Edge]:
         rise = fits.mean(start, stop) - fits.mean(0, start)
         fall = fits.mean(stop, count) - fits.mean(start, stop)
         simpler = min(jump_error, fits.line(0, count))
-        if rise >= _RISE and fits.levels(0, start, stop, count) < _EPISODE_FITS * simpler:
+        if rise >= _RISE and fits.levels(0, start, stop, count) < limits.EPISODE_FITS * simpler:
             return [_Edge(start, rise, start), _Edge(stop, fall, count - stop)]
     reach = min(at, count - at)
     edge, around = fits.edge(at, reach), (at - reach, at, at + reach)
-    sharp = fits.levels(*around) < _JUMP_FITS * fits.line(at - reach, at + reach)
+    sharp = fits.levels(*around) < limits.JUMP_FITS * fits.line(at - reach, at + reach)
     return [edge] if sharp and abs(edge.rise) >= _RISE else []
 
 
@@ -153,7 +146,9 @@ def _pair(edges: list[_Edge], count: int) -> list[Change]:
             continue
         before = range(max(edge.at - edge.reach, previous), edge.at)
         left = accumulate(later.rise for later in edges[index:])
-        ends = (e.at for e, up in zip(edges[index:], left, strict=True) if up < _RECOVERED * rise)
+        ends = (
+            e.at for e, up in zip(edges[index:], left, strict=True) if up < limits.RECOVERED * rise
+        )
         if end := next(ends, None):
             changes.append(Change("episode", before, range(edge.at, end)))
             done = end

@@ -7,7 +7,8 @@ import polars as pl
 from traceml.analyzer.diagnoses import queries
 from traceml.analyzer.diagnoses import thresholds as limits
 from traceml.analyzer.diagnoses.budget import Budget
-from traceml.analyzer.diagnoses.evidence import Evidence, sentences
+from traceml.analyzer.diagnoses.evidence import COMPUTE, Evidence, sentences
+from traceml.analyzer.diagnoses.host import lost_to_loader
 from traceml.analyzer.diagnoses.stalls import Stalls, excess, filling_steps, find_stalls
 from traceml.analyzer.render.plain import duration, percent, plural
 from traceml.analyzer.result import Finding
@@ -22,7 +23,7 @@ def input_bound(run: Evidence, budget: Budget) -> Iterator[Finding]:
     starts = pl.col("epoch_start").fill_null(False)
     epochs = find_stalls(steps, pl.col("stall") * starts)
     stalls = find_stalls(steps, pl.col("stall") * ~starts)
-    if stalls.count and epochs.mean_ms < 2 * stalls.mean_ms:
+    if stalls.count and epochs.mean_ms < limits.EPOCH_RATIO * stalls.mean_ms:
         # The first fetch of an epoch is then one stall among the others.
         epochs, stalls = Stalls(0, 0.0, None), find_stalls(steps, pl.col("stall"))
     if run.setting("loader.num_workers") and steps["epoch_start"].sum() > len(steps) / 2:
@@ -42,13 +43,15 @@ def input_bound(run: Evidence, budget: Budget) -> Iterator[Finding]:
     main = max(costs, key=costs.__getitem__)
     if main == "slow_fetch" or not run.matters(costs[main]):
         costs[main] += sum(ms for c, ms in costs.items() if c != main and not run.matters(ms))
-    for cause, ms in costs.items():
+    crowding_ms = lost_to_loader(run) * budget.has(*COMPUTE)
+    for cause, ms in sorted(costs.items(), key=lambda cost: -cost[1]):
         if run.matters(ms):
             budget.take(ms, "input")
             if cause == "epoch_start":
                 yield _epoch_start(run, ms, epochs)
             else:
-                yield _fetches(run, ms, stalls if cause == "recurring_stalls" else None)
+                also_ms, crowding_ms = budget.take(crowding_ms, *COMPUTE), 0.0
+                yield _fetches(run, ms, also_ms, stalls if cause == "recurring_stalls" else None)
 
 
 def _epoch_start(run: Evidence, ms: float, epochs: Stalls) -> Finding:
@@ -76,7 +79,7 @@ def _epoch_start(run: Evidence, ms: float, epochs: Stalls) -> Finding:
     )
 
 
-def _fetches(run: Evidence, ms: float, stalls: Stalls | None) -> Finding:
+def _fetches(run: Evidence, ms: float, crowding_ms: float, stalls: Stalls | None) -> Finding:
     setting = run.setting("loader.num_workers")
     workers = None if setting is None else int(setting)
     busy = _loading_cpu(run, workers)
@@ -100,17 +103,22 @@ def _fetches(run: Evidence, ms: float, stalls: Stalls | None) -> Finding:
         if workers:
             advice += " A higher prefetch_factor rides out short stalls."
     reason = None
-    if busy is not None and computing is not None:
+    if workers and computing is False and stalls is None and ms < limits.HANDOVER_MS:
+        reason = "The workers are mostly idle: they wait for storage, or this is the cost of "
+        reason += "handing a batch over."
+        advice += " If samples are quick to read, try larger batches or num_workers=0."
+    elif busy is not None and computing is not None:
         who = "The workers are" if workers else "With num_workers=0, the training process is"
         doing = "busy preparing samples" if computing else "mostly waiting, as for storage"
         reason = f"{who} {doing}" + (f" ({percent(min(busy, 1))} busy)." if workers else ".")
     elif workers == 0:
         reason = "With num_workers=0, loading never overlaps training."
+    crowding = f"Training also waits {duration(crowding_ms)} a step for the cores that they use."
     return run.loss(
         "INPUT-BOUND",
         cause,
-        ms,
-        sentences(what, reason),
+        ms + crowding_ms,
+        sentences(what, reason, crowding if crowding_ms else None),
         advice,
         period_steps=stalls.period if stalls else None,
         location=run.location("input"),
@@ -123,11 +131,11 @@ def _loading_cpu(run: Evidence, workers: int | None) -> float | None:
     """The share of their time in which those who load are on a core or waiting for one."""
     readings = run.readings
     if workers and readings.get("workers") and "workers_cpu_percent" in readings:
-        busy = readings["workers_cpu_percent"] + readings.get("workers_runqueue_percent", 0.0)
-        return busy / 100 / min(workers, readings["workers"])
+        busy = run.share("workers_cpu") + run.share("workers_runqueue")
+        return busy / min(workers, readings["workers"])
     if workers != 0 or "thread_cpu_percent" not in readings:
         return None
-    awake = (readings["thread_cpu_percent"] + readings.get("thread_runqueue_percent", 0.0)) / 100
+    awake = run.share("thread_cpu") + run.share("thread_runqueue")
     share = run.mean["input"] / run.wall_ms
     # The thread may sleep in other phases too, so there are only bounds.
     least, most = 1 - (1 - awake) / share, awake / share
@@ -142,7 +150,7 @@ def _idle_cores(run: Evidence, workers: int) -> float | None:
     if run.cores is None:
         return None
     if "host_cpu_percent" in run.readings:
-        return run.cores * (1 - run.readings["host_cpu_percent"] / 100) / run.local_ranks
+        return run.cores * (1 - run.share("host_cpu")) / run.local_ranks
     return run.cores / run.local_ranks - 1 - workers
 
 
@@ -158,4 +166,6 @@ def _advice(run: Evidence, workers: int | None, computing: bool | None) -> str:
         return f"No core is idle, so {fix}."
     if workers is None or idle is None:
         return f"If cores are idle, load in more DataLoader workers. Otherwise {fix}."
-    return f"Raise num_workers from {workers} to {workers + max(round(idle), 1)}. Or {fix}."
+    # Workers that wait need no core each.
+    more = max(round(idle), workers if computing is False else 0, 1)
+    return f"Raise num_workers from {workers} to {workers + more}. Or {fix}."

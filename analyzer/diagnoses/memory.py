@@ -13,7 +13,6 @@ from traceml.analyzer.render.plain import duration, percent, plural, rank_list, 
 from traceml.analyzer.result import Finding, Severity
 
 _BLOCKS = 20
-_LEAST_STEPS, _LEAST_SAMPLES = 16, 4
 _KEPT = (
     "Look for tensors that are kept from step to step, such as a loss or an output added to a "
     "list or a total. Keep .item() or a number instead."
@@ -56,7 +55,7 @@ def memory_creep(run: Evidence) -> Iterator[Finding]:
 
 
 def _leaks(rows: pl.DataFrame, column: str, by_step: bool) -> list[_Leak]:
-    least = _LEAST_STEPS if by_step else _LEAST_SAMPLES
+    least = limits.MIN_MEMORY_STEPS if by_step else limits.MIN_MEMORY_SAMPLES
     values = rows[column]
     if values.count() < least or values.max() - values.min() < limits.MIN_GROWTH_BYTES:  # type: ignore[operator]
         return []
@@ -94,7 +93,7 @@ def _leak(
         return None
     rises = [b - a for a, b in pairwise(kept[start:])]
     rising = [rise > growth / len(rises) / 4 for rise in rises]
-    if sum(rising) < 3 or max(rises) > 0.6 * growth:
+    if sum(rising) < limits.MIN_RISES or max(rises) > limits.LARGEST_RISE * growth:
         return None
     # A leak may come in lumps, but a cache stays level for longer than it ever paused.
     stretches = [(up, len(list(group))) for up, group in groupby(rising)]

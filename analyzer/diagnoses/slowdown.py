@@ -149,7 +149,11 @@ def _growth(run: Evidence, rows: pl.DataFrame, change: Change, mover: str | None
 def _seen_before(rows: pl.DataFrame, change: Change, old: float, new: float) -> bool:
     """Whether the new level is an old one, so that what ended was a fast spell."""
     level = pl.col("ms").rolling_median(limits.STALL_WIDTH, center=True, min_samples=1)
-    share = rows.head(change.after.start).select((level >= new - (new - old) / 3).mean()).item()
+    share = (
+        rows.head(change.after.start)
+        .select((level >= new - (new - old) * limits.RECOVERED).mean())
+        .item()
+    )
     return bool(share >= limits.SEEN_BEFORE)
 
 
@@ -185,11 +189,13 @@ def _drift(
     moves = [
         b - a for a, b in zip([growth.before_ms, *levels], [*levels, growth.after_ms], strict=True)
     ]
-    if sum(move > rise / 20 for move in moves) < 3 or -sum(min(m, 0) for m in moves) > 0.6 * rise:
+    places = sum(move > limits.DRIFT_MOVE * rise for move in moves)
+    setback = -sum(min(move, 0) for move in moves)
+    if places < limits.DRIFT_PLACES or setback > limits.DRIFT_SETBACK * rise:
         return None
     # The first stretch has risen already, by half of what it rises to the second.
     second = _typical(rows, range(edge, 2 * edge))["ms"]
-    start = growth.before_ms - min(max(second - growth.before_ms, 0) / 2, rise / 20)
+    start = growth.before_ms - min(max(second - growth.before_ms, 0) / 2, limits.DRIFT_MOVE * rise)
     ms = (sum(levels) / len(levels) - start) * min(growth.extra_ms / rise, 1)
     return (change, growth, ms) if ms > 0 else None
 

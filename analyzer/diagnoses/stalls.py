@@ -46,10 +46,9 @@ def find_stalls(steps: pl.DataFrame, ms: pl.Expr) -> Stalls:
     stalled = steps.select("step", ms=ms).filter(pl.col("ms") > 0)
     if stalled.is_empty():
         return Stalls(0, 0.0, None)
-    # Small ones between the large ones are jitter, and would hide the period.
     size = pl.col("ms")
     typical = size.sort().filter(size.sort().cum_sum() >= size.sum() / 4).first()
-    large = stalled.filter(size >= typical / 4)["step"].to_list()
+    large = stalled.filter(size >= typical * limits.SMALL_STALL)["step"].to_list()
     period = _period(large, steps["step"][0], steps["step"][-1])
     return Stalls(len(large), float(stalled["ms"].sum()), period)
 

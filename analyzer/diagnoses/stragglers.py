@@ -13,6 +13,8 @@ def straggler(run: Evidence, lag: Lag) -> Finding:
     throttled = None
     if lag.ranks and lag.kind == "COMPUTE":
         throttled = run.throttling(pl.col("rank").is_in(list(lag.ranks)))
+    # Stack samples see the host, and single out a line of the model only by comparing ranks.
+    sampled = lag.kind != "COMPUTE" or (lag.ranks and not run.on_gpu)
     return run.loss(
         f"{lag.kind} STRAGGLER",
         lag.cause,
@@ -22,7 +24,7 @@ def straggler(run: Evidence, lag: Lag) -> Finding:
         ranks=lag.ranks,
         onset_step=lag.onset_step,
         period_steps=lag.period_steps,
-        location=run.location(lag.phase, lag.ranks) if lag.kind != "COMPUTE" else None,
+        location=run.location(lag.phase, lag.ranks) if sampled else None,
         sql=queries.by_rank(lag.phase) if lag.ranks else queries.slowest_rank(lag.phase),
         phase=lag.phase,
     )

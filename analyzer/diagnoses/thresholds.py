@@ -17,10 +17,11 @@ WANDER_RUN_MS = 120_000
 # So there, all compute together must grow by this much over time, or between ranks...
 WANDER_OVER_TIME = 0.70
 WANDER_BETWEEN_RANKS = 0.45
-# ...or by this much in a job that mostly sleeps,
-WANDER_ASLEEP = 0.30
-# ...unless one phase grew this many times as much as the rest, which wander cannot do.
+# ...unless one phase grew this much more than the rest, and this many times as much.
+WANDER_ONE_PHASE = 0.30
 ONE_PHASE_RATIO = 2.0
+# Sleep does not wander, so these shrink with the job's time on a core, but no further than this.
+WANDER_ASLEEP = 0.15
 
 # Stalls. A burst of this many steps is a level of its own, and no longer a stall.
 STALL_WIDTH = 5
@@ -31,6 +32,10 @@ STALL_STEP_SHARE = 0.2
 STALL_MOST_STEPS = 1 / 3
 # One pause this short is chance, and would vanish in a longer run.
 HICCUP_MS = 1_000
+# The start of an epoch is a cause of its own when it is this many times the other stalls.
+EPOCH_RATIO = 2.0
+# Stalls below this much of a typical one are jitter, and would hide the period.
+SMALL_STALL = 0.25
 # A period is named when this many of the gaps between stalls are the same.
 PERIOD_AGREEMENT = 0.6
 
@@ -43,6 +48,12 @@ MIN_LATE_STEPS = 3
 JITTER = 0.15
 # Own time follows tokens or samples when they correlate this well.
 FOLLOWS_WORK = 0.7
+# Of ranks that take turns on the cores, the last is up to this many mean waits behind.
+TAKING_TURNS = 3.0
+# Waiting that was not measured is taken to be in `other`, unless backward shows this much more.
+HIDDEN_IN_BACKWARD = 1.5
+# A rank has no part in a checkpoint or a validation if it spends less of the busiest rank's time.
+NO_PART = 0.1
 
 # Slowdowns. Smaller changes come from clocks and temperature, and are not worth a search.
 MIN_CHANGE = 0.10
@@ -54,6 +65,18 @@ SEEN_BEFORE = 0.2
 # Episodes that cost less than this are not worth reading about; more than a few are a pattern.
 MIN_EPISODE_SHARE = 0.02
 MOST_EPISODES = 3
+# A level lasts for this many points at least, so that a few odd steps make none.
+SHORTEST_LEVEL = 6
+# An edge stands out by itself when it is this many times the scatter beside it. A slope has 3.5.
+CRISP_EDGE = 6.0
+# In noise, a shape has to leave less than this much of what the next simpler one leaves.
+JUMP_FITS, EPISODE_FITS = 0.85, 0.6
+# A rise is over when this little of it is left.
+RECOVERED = 1 / 3
+# A drift makes this much of its rise in each of several places, and takes little of it back.
+DRIFT_MOVE = 0.05
+DRIFT_PLACES = 3
+DRIFT_SETBACK = 0.6
 
 # GPU. Gaps between kernels leave a well-fed GPU idle for less of its compute phases than this.
 STARVED_IDLE_SHARE = 0.35
@@ -72,12 +95,19 @@ TOO_MANY_THREADS = 4
 # A loader worker is computing above the first share of its time, and waiting below the second.
 WORKER_BUSY = 0.6
 WORKER_WAITING = 0.35
+# Taking a ready batch from a worker, through a socket and shared memory, can take this long.
+HANDOVER_MS = 10.0
 # It takes most of a core to run one more worker.
 IDLE_CORE = 0.7
 
-# Memory. Allocators move by a few MiB, and by more in a large process.
-MIN_GROWTH_BYTES = 16 * 2**20
+# Memory. A heap that fragments grows by this much before it settles, and more in a large process.
+MIN_GROWTH_BYTES = 24 * 2**20
 MIN_GROWTH_SHARE = 0.01
+# It takes this many steps, or system samples, to see a trend.
+MIN_MEMORY_STEPS, MIN_MEMORY_SAMPLES = 16, 4
+# A leak rises this many times, never by more than this much of its growth: that is one allocation.
+MIN_RISES = 3
+LARGEST_RISE = 0.6
 # Allocators and caches fill in the first part of a run.
 MEMORY_SETTLING = 0.25
 # A leak still grows at this much of its mean rate in the last quarter.
@@ -97,6 +127,8 @@ FIRST_STEP_S = 120.0
 COMPILE_S = 1800.0
 # Heartbeats come twice a second, so a longer silence means that the whole process stands still.
 SILENT_S = 3.0
+# A rank that a heartbeat finds this long in one phase is staying there, and not passing through.
+STAYING_US = 1_000_000
 
 
 @dataclass(frozen=True)

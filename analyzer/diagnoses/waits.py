@@ -125,5 +125,5 @@ def _only_on(run: Evidence, phase: str) -> tuple[int, ...]:
     """The one rank that spends time in a phase, if the others spend next to none."""
     spent = run.data.ranks.group_by("rank").agg(pl.col(f"{phase}_ms").sum()).rows()
     most = max(ms for _, ms in spent)
-    ranks = tuple(rank for rank, ms in spent if ms > most / 10)
+    ranks = tuple(rank for rank, ms in spent if ms > limits.NO_PART * most)
     return ranks if len(ranks) == 1 < len(spent) else ()

@@ -62,6 +62,38 @@ def test_it_takes_more_waiting_to_blame_neighbours_than_the_jobs_own_threads(dia
     assert found.verdict.speedup == pytest.approx(2, rel=0.03)
 
 
+def test_a_little_waiting_does_not_make_every_sleep_the_threads_fault(diagnosed):
+    system = samples(
+        ranks=2,
+        cpu_limit_cores=2,
+        cpu_percent=50,
+        thread_cpu_percent=20,
+        thread_runqueue_percent=12,
+    )
+    found = diagnosed(200, 2, tables=system, environment={"torch.threads": 2})
+    assert found.said == CONTENTION and found.verdict.speedup < 1.35
+
+
+def test_more_ranks_than_cores_are_named(diagnosed):
+    assert "4 ranks share 2 cores" in diagnosed(200, 4, tables=waiting(50)).verdict.why
+
+
+def test_a_loader_that_is_behind_and_fills_the_cores_is_the_cause_of_both_waits(diagnosed):
+    readings = {"thread_cpu_percent": 33, "cpu_percent": 33, "thread_runqueue_percent": 33}
+    plan = {"input": 50, "environment": {"loader.num_workers": 4}}
+    system = samples(cpu_limit_cores=2, workers=4, workers_cpu_percent=165, **readings)
+    found = diagnosed(tables=system, **plan)
+    assert found.warnings == [("INPUT-BOUND", "slow_fetch")]
+    assert found.verdict.speedup == pytest.approx(3, rel=0.05)
+    system = samples(cpu_limit_cores=2, workers=4, workers_cpu_percent=40, **readings)
+    assert CONTENTION in diagnosed(tables=system, **plan).warnings
+
+
+def test_a_sample_that_reaches_back_into_start_up_is_left_out(diagnosed):
+    system = samples(2, thread_cpu_percent=30, thread_runqueue_percent=lambda i, _: 70 * (i == 0))
+    assert not diagnosed(tables=system).warnings
+
+
 def test_a_quota_is_named(diagnosed):
     assert "quota" in diagnosed(tables=waiting(20, cpu_throttled_percent=80)).verdict.why
 

@@ -75,6 +75,7 @@ def test_persistent_workers_are_not_recommended_to_those_who_have_them(diagnosed
     [
         (390, 60, "busy preparing", "Raise num_workers from 4 to 7"),
         (390, 98, "busy preparing", "No core is idle, so decode"),
+        (20, 80, "waiting, as for storage", "Raise num_workers from 4 to 8"),
         (20, 98, "waiting, as for storage", "No core is idle, so move the data"),
     ],
 )
@@ -84,6 +85,12 @@ def test_the_workers_cpu_tells_decoding_from_storage(diagnosed, workers_cpu, hos
     )
     verdict = diagnosed(input=80, environment={"loader.num_workers": 4}, tables=system).verdict
     assert why in verdict.why and advice in verdict.next
+
+
+def test_a_short_wait_for_idle_workers_is_not_put_down_to_storage_alone(diagnosed):
+    tables = samples(workers=1, workers_cpu_percent=12, host_cpu_percent=50, cpu_limit_cores=2)
+    plan = {"input": 4, "forward": 4, "backward": 8, "environment": {"loader.num_workers": 1}}
+    assert "handing a batch over" in diagnosed(tables=tables, **plan).verdict.why
 
 
 def test_the_slow_line_is_named(diagnosed):

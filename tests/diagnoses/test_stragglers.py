@@ -26,7 +26,7 @@ def test_one_slow_rank_is_blamed_and_the_waiting_is_not(diagnosed, phase, usual,
 
 def test_a_small_lag_is_none(diagnosed):
     found = diagnosed(100, 4, info=TABLE, forward=on([2], 40, 30))
-    assert not found.warnings
+    assert not found.warnings and "No rank stands out" in found.verdict.why
     assert diagnosed(100, 4, info=TABLE, forward=on([2], 45, 30)).verdict.ranks == (2,)
 
 
@@ -41,6 +41,28 @@ def test_a_core_that_is_somewhat_slower_is_no_straggler_but_a_gpu_is(diagnosed):
     throttle = samples(10, 2, gpu_sm_mhz=900, gpu_throttle=lambda i, rank: "thermal" * rank)
     verdict = diagnosed(100, 2, clock="device", tables=throttle, **plan).verdict
     assert verdict.ranks == (1,) and "throttled (thermal)" in verdict.why
+
+
+def test_a_job_that_sleeps_has_no_wander_to_allow_for(diagnosed):
+    plan = scaled(on([1], 1.25, 1))
+    assert diagnosed(
+        100, 2, tables=samples(10, 2, thread_cpu_percent=10), **plan
+    ).verdict.ranks == (1,)
+    assert not diagnosed(100, 2, tables=samples(10, 2, thread_cpu_percent=88), **plan).warnings
+
+
+@pytest.mark.parametrize(("waiting", "found"), [(15, True), (28, False)])
+def test_a_rotating_lag_has_to_exceed_the_wait_for_a_core(diagnosed, waiting, found):
+    system = samples(20, 4, thread_cpu_percent=45, thread_runqueue_percent=waiting)
+    warnings = diagnosed(200, 4, forward=turns(4, 180, 30), tables=system).warnings
+    assert (("COMPUTE STRAGGLER", "rotating") in warnings) == found
+
+
+def test_the_line_that_only_the_slow_rank_spends_time_on_is_named(diagnosed):
+    lines = [("a.py:1 in matmul", 0), ("a.py:1 in matmul", 1)] * 2 + [("a.py:9 in extra", 1)]
+    rows = [row for line, rank in lines for row in stacks("forward", line, rank)["stacks"]]
+    verdict = diagnosed(100, 2, forward=on([1], 60, 30), tables={"stacks": rows}).verdict
+    assert verdict.location == "a.py:9 in extra"
 
 
 def test_a_slow_stage_can_only_be_rebalanced(diagnosed):
