@@ -58,7 +58,7 @@ def assert_follows_the_trainer(run, last=12):
 
 def test_an_untouched_script_follows_the_trainer_through_a_resume(tmp_path):
     calls = "fit(); fit(resume='out/checkpoint-8', log_every=1, callbacks=[Uploads()])"
-    script(tmp_path, JOB, calls)
+    script(tmp_path, "from transformers import Trainer  # which imports torch", JOB, calls)
     cli("run", "train.py", "--run-dir=run", cwd=tmp_path)
     assert_follows_the_trainer(tmp_path / "run")
     run = traceml.load(tmp_path / "run")

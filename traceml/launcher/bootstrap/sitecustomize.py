@@ -11,6 +11,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+# Any of these may be the first to import torch, and the recorder can neither start nor hook a
+# module while that is half imported.
+AWAITED = ("traceml.", "transformers.", "accelerate.", "safetensors.")
+
 
 def attach() -> None:
     try:
@@ -37,8 +41,7 @@ class ImportWatcher:
         self._finding = ""
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        # Our own modules are followed too: the recorder cannot start while it is half imported.
-        followed = name == "torch" or name.startswith("traceml.")
+        followed = name == "torch" or name.startswith(AWAITED)
         if self.attached or not followed or name == self._finding or name in sys.modules:
             return None
         from importlib.util import find_spec
