@@ -3,8 +3,10 @@
 import os
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from traceml.errors import TraceMLError
@@ -12,11 +14,13 @@ from traceml.recorder import attempts
 from traceml.recorder.environment import script_path
 from traceml.recorder.identity import Identity, identify, process_group
 from traceml.recorder.rank_files import RankFiles
-from traceml.trace.layout import RankInfo
-from traceml.trace.liveness import process_start_us
+from traceml.trace.layout import RANKS_DIR, RankInfo
+from traceml.trace.liveness import process_start_us, read_info
 
 # How long a process that has made no step waits for init_process_group to give it a rank.
 GROUP_WAIT_S = 10.0
+# A hung folder holds up a crashing process for this long.
+_LOOK_S = 5.0
 
 _recorded_before: set[int] = set()
 
@@ -108,6 +112,24 @@ class Placement:
             self._release()
             if not self._given:
                 attempts.remove_if_unused(files.run_dir)
+
+
+def has_launch_recorded() -> bool:
+    """Whether any process of this `traceml run` is a rank. True if the folder does not say."""
+    launch, run_dir = os.environ.get("_TRACEML_LAUNCH"), os.environ.get("TRACEML_RUN_DIR", "")
+    found_none = threading.Event()
+
+    def look() -> None:
+        with suppress(OSError):
+            infos = map(read_info, Path(run_dir, RANKS_DIR).glob("*.json"))
+            if not any(info and info.launch == launch for info in infos):
+                found_none.set()
+
+    with suppress(RuntimeError):  # the interpreter is shutting down
+        thread = threading.Thread(target=look, daemon=True)
+        thread.start()
+        thread.join(_LOOK_S)
+    return not found_none.is_set()
 
 
 def _start_us() -> int:

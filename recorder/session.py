@@ -12,6 +12,7 @@ from traceml.recorder import collectives, exits, fetches, forward, pauses, updat
 from traceml.recorder.device import Device
 from traceml.recorder.loop import Loop, OpenPhase
 from traceml.recorder.patches import Function, hide_from_compiler, listeners
+from traceml.recorder.placement import has_launch_recorded
 from traceml.recorder.survey import world_size
 from traceml.recorder.timeline import OTHER, SLOTS
 from traceml.recorder.writer import Writer
@@ -59,6 +60,7 @@ class Session:
         self.chosen_dir: str | Path | None = None
         self.initialized = False  # by traceml.init(), and not merely started for want of it
         self.is_writing = False
+        self.is_the_job = False  # the very process that `traceml run` started, and no agent
         self._forked = forked
         self._stand_in = _WriterToBe()
         self._framework_phases: list[OpenPhase] = []
@@ -159,7 +161,10 @@ class Session:
             self.loop.safely(self.loop.end_phase, opened)
 
     def flush(self) -> None:
-        if self.loop.thread == get_ident():
+        loop = self.loop
+        if loop.thread == get_ident():
+            # A thread that asks for its own summary does not hang, however long it has paused.
+            loop.safely(loop.timeline.enter, loop.timeline.top)
             self.device.poll()
         if self.is_writing:
             self.writer.flush()
@@ -171,7 +176,7 @@ class Session:
 
     def close(self, error: BaseException | None) -> None:
         loop = self.loop
-        if error is not None and (self.is_writing or world_size() > 1):
+        if error is not None and (self.is_writing or self._would_have_trained()):
             self.start_writing()
             if failure := loop.safely(loop.describe_failure, error):
                 self.writer.fail(failure)
@@ -191,6 +196,14 @@ class Session:
             loop.safely(self.deep.close)
         if self.is_writing:
             self.writer.close()
+
+    def _would_have_trained(self) -> bool:
+        """Whether a process that fails during start-up is a rank, not its helper or its parent."""
+        if self.loop.thread is None:
+            return False  # a rank's forked helper, which has inherited the process group
+        if world_size() > 1:
+            return True
+        return self.is_the_job and ("RANK" in os.environ or not has_launch_recorded())
 
     def _follow_this_thread(self) -> None:
         loop = self.loop
@@ -254,10 +267,13 @@ def ensure() -> Session | None:
     return None if session is None or session.mode == "watch" else session
 
 
-def attach() -> None:
-    """Record a process that `traceml run` started. Only one that trains leaves any file."""
-    if _current is None and not is_disabled() and (session := start()).mode == "watch":
-        session.start_writing()
+def attach(is_the_job: bool = False) -> None:
+    """Record a process under `traceml run`. One that never trains leaves no file."""
+    if _current is None and not is_disabled():
+        session = start()
+        session.is_the_job = is_the_job
+        if session.mode == "watch":
+            session.start_writing()
 
 
 def flush() -> None:

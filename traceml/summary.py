@@ -37,6 +37,9 @@ def final_summary(print_text: bool = False) -> dict[str, Any] | None:
         return None
     session.flush()
     recording = session.last()
+    if recording and recording.is_writing and not recording.run_dir:
+        _warn("this process has no files in the run directory")
+        return None
     run_dir = (recording and recording.run_dir) or os.environ.get("TRACEML_RUN_DIR")
     if not run_dir:
         _warn("nothing has been recorded. Call traceml.init() before training")

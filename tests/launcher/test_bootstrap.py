@@ -30,7 +30,8 @@ def test_an_existing_sitecustomize_still_runs_once_even_under_two_launchers(tmp_
 def test_the_users_pythonpath_is_kept(tmp_path):
     script(tmp_path, "answer = 42", name="lib/settings.py")
     script(tmp_path, "import settings; print(settings.answer)")
-    assert cli("run", "train.py", cwd=tmp_path, env={"PYTHONPATH": "lib"}).stdout == "42\n"
+    done = cli("run", "train.py", cwd=tmp_path, env={"PYTHONPATH": "lib"})
+    assert done.stdout.startswith("42\n")
 
 
 @pytest.mark.parametrize("namesake", [False, True], ids=["no traceml", "another traceml"])

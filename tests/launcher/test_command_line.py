@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.launcher.jobs import infos, script
+from tests.launcher.jobs import infos, script, summary
 from tests.processes import cli
 
 ECHO = "import json, sys; print(json.dumps(sys.argv[1:]))"
@@ -76,8 +76,9 @@ def test_the_run_directory_may_come_from_the_environment(tmp_path):
         cwd=tmp_path,
         env={"TRACEML_RUN_DIR": "here"},
     )
-    assert done.stdout == f"{tmp_path / 'here'}\n"
+    assert done.stdout.startswith(f"{tmp_path / 'here'}\n")
     assert "nothing was recorded" in done.stderr
+    assert summary(tmp_path / "here")["verdict"]["status"] == "INSUFFICIENT DATA"
 
 
 def test_the_dashboard_mode_gives_an_address_and_keeps_the_exit_code(tmp_path):

@@ -13,7 +13,9 @@ def test_it_is_fresh_keeps_the_analyzer_out_and_works_after_finish(tmp_path):
         assert traceml.final_summary() is None
         traceml.init(run_dir="run")
         train(5)
-        assert traceml.final_summary()["run"]["steps"] == 5
+        traceml.recorder.session.current().loop.timeline.since_ns -= 60 * 10**9  # a long pause
+        summary = traceml.final_summary()
+        assert summary["run"]["steps"] == 5 and summary["verdict"]["status"] != "HANG"
         train(4)
         assert traceml.flat_summary()["traceml/run/steps"] == 9
         traceml.finish()

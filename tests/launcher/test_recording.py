@@ -64,9 +64,37 @@ def test_a_killed_job_is_sealed_and_its_rerun_is_a_new_attempt(tmp_path):
 
 def test_a_job_that_fails_before_training_still_gets_a_summary(tmp_path):
     script(tmp_path, "import a_missing_module")
-    cli("run", "train.py", "--run-dir=run", cwd=tmp_path, code=1)
+    done = cli("run", "train.py", "--run-dir=run", cwd=tmp_path, code=1)
     assert summary(tmp_path / "run")["run"]["state"] == "failed"
-    assert (tmp_path / "run" / "final_summary.txt").is_file()
+    assert done.stdout.endswith((tmp_path / "run" / "final_summary.txt").read_text())
+
+    script(tmp_path, "import torch\ntorch.load('absent.pt')")
+    cli("run", "train.py", "--run-dir=run", cwd=tmp_path, code=1)
+    verdict = summary(tmp_path / "run")["verdict"]
+    assert (verdict["status"], verdict["location"]) == ("CRASH", "train.py:2 in <module>")
+    assert "FileNotFoundError" in verdict["why"]
+
+
+def test_neither_the_parent_nor_the_helpers_of_ranks_make_an_attempt_by_failing(tmp_path):
+    job = """
+        import multiprocessing
+
+        def rank(number):
+            store = f"file://{os.getcwd()}/store"
+            torch.distributed.init_process_group("gloo", store, rank=number, world_size=2)
+            train(3)
+            helper = multiprocessing.get_context("fork").Process(target=lambda: 1 / 0)
+            helper.start(), helper.join()
+            torch.distributed.barrier()
+
+        torch.multiprocessing.start_processes(rank, nprocs=2, start_method="fork")
+        raise KeyError("afterwards")
+    """
+    script(tmp_path, TRAINING, job)
+    done = cli("run", "train.py", "--run-dir=run", cwd=tmp_path, code=1)
+    assert "KeyError: 'afterwards'" in done.stderr
+    ranks = [(info["attempt"], info["rank"], info["state"]) for info in infos(tmp_path / "run")]
+    assert ranks == [(0, 0, "completed"), (0, 1, "completed")]
 
 
 def test_two_launchers_share_a_directory_and_the_last_summary_has_both(tmp_path):

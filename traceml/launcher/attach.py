@@ -24,7 +24,8 @@ def attach_recorder() -> None:
     if os.environ.get("_TRACEML_MODE") != "watch" or _claim_rank():
         from traceml.recorder.session import attach
 
-        attach()
+        is_launched = os.environ.get("_TRACEML_LAUNCHER_PID") == str(os.getppid())
+        attach(is_the_job=is_launched and _program() not in _AGENTS)
 
 
 def _claim_rank() -> bool:

@@ -73,6 +73,7 @@ def _recorder_environment(job: Job, run_dir: Path, launch_id: str) -> dict[str, 
         "TRACEML_RUN_DIR": str(run_dir),
         "_TRACEML_MODE": job.recorder,
         "_TRACEML_LAUNCH": launch_id,
+        "_TRACEML_LAUNCHER_PID": str(os.getpid()),
         "_TRACEML_TAGS": json.dumps(dict(job.tags)),
     }
 

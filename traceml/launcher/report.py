@@ -54,11 +54,10 @@ def _report(run_dir: Path, launch: str) -> None:
     else:
         code = json.loads((run_dir / LAUNCHES_DIR / f"{launch}.json").read_bytes())["exit_code"]
         _warn("the job ended before it began to train." if code else _NOTHING_RECORDED)
-        if ranks or not code:
-            return  # A summary would describe an earlier attempt, or nothing.
+        if ranks:
+            return  # A summary would describe an earlier attempt.
     analysis = _write_summary(run_dir)
-    if own:
-        sys.stdout.write("\n" + render(analysis, "text", wants_colour(sys.stdout)))
+    sys.stdout.write("\n" + render(analysis, "text", wants_colour(sys.stdout)))
 
 
 def _ranks(run_dir: Path) -> list[RankInfo]:
