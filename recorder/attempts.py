@@ -23,7 +23,6 @@ from traceml.trace.layout import JOURNAL_DIR, RANKS_DIR, RankInfo, Span
 
 RUNS_FOLDER = "traceml_runs"
 ATTEMPT_CLAIMS = ".attempts"
-_DIRECTORY_CLAIMS = ".jobs"
 # No more jobs than this start in one folder while the ranks of one of them are still arriving.
 _RECENT_CLAIMS = 64
 # A claim is empty between its creation and its first write, or for good if its writer died there.
@@ -49,16 +48,17 @@ def default_run_dir(parent: Path, name: str, identity: Identity) -> Path:
     # Restarted workers are new, but their agent was there before the last ones ended.
     elastic = "TORCHELASTIC_RUN_ID" in os.environ
     since_us = liveness.process_start_us(os.getppid() if elastic else os.getpid()) or 0
-    claims = folder / _DIRECTORY_CLAIMS / _digest(f"{name} {job.key}")
+    # These claims are hidden files, so that every folder beside them is a run.
+    prefix = f".job-{_digest(f'{name} {job.key}')}-"
     while True:
-        number, recent = _read_claims(claims)
+        number, recent = _read_claims(folder, prefix)
         # An elastic job may move its master, so once it has restarted only the key counts.
         ours = [c for c in recent if c.job and (identity.restarts or job.matches(c.job))]
         if ours and (run_dir := folder / Path(ours[-1].directory).name).is_dir():
             attempts = _read_claims(run_dir / ATTEMPT_CLAIMS)[1]
             if job.scheduled or not attempts or not _is_over(run_dir, attempts[-1], since_us, True):
                 return run_dir
-        path = claims / str(number)
+        path = folder / f"{prefix}{number}"
         created = _create(
             path, lambda: replace(_claim(identity), directory=_new_directory(folder, name).name)
         )
@@ -152,11 +152,12 @@ def _create(path: Path, claim: Callable[[], Claim] | None = None) -> bool:
     return True
 
 
-def _read_claims(folder: Path) -> tuple[int, list[Claim]]:
+def _read_claims(folder: Path, prefix: str = "") -> tuple[int, list[Claim]]:
     """The next free number, and the most recent claims, oldest first."""
     names = os.listdir(folder) if folder.is_dir() else []
-    numbers = sorted(int(name) for name in names if name.isascii() and name.isdecimal())
-    claims = (_read_claim(folder / str(number)) for number in numbers[-_RECENT_CLAIMS:])
+    ends = (name.removeprefix(prefix) for name in names if name.startswith(prefix))
+    numbers = sorted(int(end) for end in ends if end.isascii() and end.isdecimal())
+    claims = (_read_claim(folder / f"{prefix}{number}") for number in numbers[-_RECENT_CLAIMS:])
     return max(numbers, default=-1) + 1, [claim for claim in claims if claim]
 
 

@@ -186,7 +186,7 @@ def test_separate_folders_add_up_to_one_run_even_if_a_node_was_replaced(tmp_path
 
 
 def default_runs(cwd):
-    return sorted(places(path) for path in (cwd / "traceml_runs").glob("[!.]*"))
+    return sorted(places(path) for path in (cwd / "traceml_runs").iterdir() if path.is_dir())
 
 
 def test_a_slurm_requeue_is_a_new_attempt_in_the_same_default_directory(tmp_path, launch):
