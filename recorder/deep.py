@@ -263,7 +263,8 @@ def _hook_modules() -> None:
         try:
             output = original(module, *args, **kwargs)
         except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            # Not by assignment, which an exception that is a frozen dataclass refuses.
+            error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
             raise
         finally:
             if deep is not None and sample is not None:

@@ -205,3 +205,18 @@ def test_the_layer_that_ran_out_of_memory_is_named(recording, phase, step):
 
     events = recording().sql("select kind, step, phase, layer from events").rows()
     assert events == [("out_of_memory", step, phase, "blocks.1.extra")]
+
+
+def test_an_exception_that_refuses_attributes_passes_through_a_layer(recording, tmp_path):
+    class Frozen(Exception):
+        def __setattr__(self, name, value):
+            raise AttributeError(name)
+
+    class Raising(nn.Linear):
+        def forward(self, x):
+            raise Frozen
+
+    traceml.finish()
+    traceml.init(mode="manual", run_dir=tmp_path / "manual")  # deep mode's hook is the only one
+    with pytest.raises(Frozen):
+        traceml.trace_model_instance(Raising(2, 2))(torch.ones(2))
