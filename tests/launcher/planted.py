@@ -1,6 +1,7 @@
 """An ordinary training script, with one fault planted: `planted.py FAULT [RANK]`.
 
-Sleeps stand in for work, so the times hold on a busy machine. It prints its own mean step time.
+Sleeps stand in for work, so the times hold on a busy machine. It prints the least and the most
+that its own stopwatch allows for the mean step time.
 """
 
 import os
@@ -43,14 +44,16 @@ if "RANK" in os.environ:
     torch.distributed.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-kept, ends = [], []
+kept, before, after = [], [], []  # a step ends between the two
 for batch in torch.utils.data.DataLoader(Rows()):
     model(batch).sum().backward()
+    before.append(time.perf_counter())
     optimizer.step()
-    ends.append(time.perf_counter())
+    after.append(time.perf_counter())
     if fault == "between":
         upload_metrics()
 if "RANK" in os.environ:
     torch.distributed.destroy_process_group()
 else:
-    print("stopwatch_ms", 1000 * (ends[-1] - ends[FIRST_TIMED - 1]) / (STEPS - FIRST_TIMED))
+    spans = before[-1] - after[FIRST_TIMED - 1], after[-1] - before[FIRST_TIMED - 1]
+    print("stopwatch_ms", *(1000 * span / (STEPS - FIRST_TIMED) for span in spans))

@@ -28,9 +28,9 @@ def test_one_process_is_diagnosed_and_timed_as_by_a_stopwatch(tmp_path, fault, s
     if fault == "between":
         assert verdict["location"].endswith("in upload_metrics")
 
-    stopwatch_ms = float(done.stdout.split()[1])
+    least_ms, most_ms = map(float, done.stdout.split()[1:3])
     recorded = traceml.load(tmp_path).sql("select avg(wall_ms) from steps where step >= 5")
-    assert recorded.item() == pytest.approx(stopwatch_ms, rel=0.02)
+    assert 0.99 * least_ms <= recorded.item() <= 1.01 * most_ms
 
 
 @pytest.mark.parametrize(

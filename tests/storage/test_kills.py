@@ -114,14 +114,16 @@ def last_heartbeat(run_dir):
     return journals(run_dir) and read_journal(run_dir, Span(0, 0, 0, 0)).heartbeat
 
 
+def waits_for_input(beat):
+    return beat and beat.phase == "input" and beat.phase_us > 100_000
+
+
 @pytest.fixture
 def stuck(tmp_path):
     """A live rank that made three steps and is waiting for input."""
     run_dir = tmp_path / "run"
     with running(train_until, run_dir, tmp_path / "stop", env={"_TRACEML_LAUNCH": "one"}) as job:
-        until(
-            lambda: (beat := last_heartbeat(run_dir)) and beat.phase_us > 100_000 and ranks(run_dir)
-        )
+        until(lambda: waits_for_input(last_heartbeat(run_dir)) and ranks(run_dir))
         yield run_dir, job
 
 

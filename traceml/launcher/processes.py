@@ -12,7 +12,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 from traceml.errors import TraceMLError
 
@@ -66,11 +66,11 @@ def handling_signals(handle: Callable[[int], object]) -> Iterator[None]:
 def run_processes(command: Sequence[str], environments: Sequence[Mapping[str, str]]) -> int:
     """Run `command` once in each environment. Returns 0, or the code of the first to fail."""
     events: queue.SimpleQueue[Process | int] = queue.SimpleQueue()
-    with handling_signals(events.put):
+    # The witness comes first, so that no signal reaches the job unseen.
+    with handling_signals(events.put), closing(_Witness()) as witness:
         running = _start(command, environments)
         for process in running:
             threading.Thread(target=_announce_exit, args=(process, events), daemon=True).start()
-        witness = _Witness()
         code = 0
         told_to_end = -float("inf")
         pending: list[tuple[float, int]] = []  # signals for the survivors, and when they are due
@@ -94,7 +94,6 @@ def run_processes(command: Sequence[str], environments: Sequence[Mapping[str, st
                 number = pending.pop()[1]
                 for process in running:
                     process.send_signal(number)
-        witness.dismiss()
     return code
 
 
@@ -138,7 +137,7 @@ class _Witness:
                 stderr=subprocess.DEVNULL,
             )
 
-    def dismiss(self) -> int | None:
+    def close(self) -> int | None:
         """End it by closing its input. Returns its exit code."""
         process, self._process = self._process, None
         if process is None:
@@ -150,7 +149,7 @@ class _Witness:
 
 def _forward(number: int, running: Sequence[Process], witness: _Witness) -> None:
     time.sleep(_BROADCAST_S)
-    group_has_it = witness.dismiss() == -number
+    group_has_it = witness.close() == -number
     witness.summon()
     for process in running:
         with suppress(ProcessLookupError):
