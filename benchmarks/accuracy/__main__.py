@@ -7,8 +7,13 @@
 `record` runs each job of cases.py under `traceml run`, with no line of instrumentation, and resumes
 where it stopped. Faults are real work, but for sleeps that stand for storage, a network, or the
 devices of four ranks. Right after a faulty job, the same job runs without the fault; the ratio of
-their mean steps, by the job's own stopwatch, is the measured speed-up. For a group or a rotating
-straggler the fix spreads the same work evenly. Leave the machine idle meanwhile.
+their mean steps, by the job's own stopwatch, is the measured speed-up. For a rotating straggler the
+fix spreads the same work evenly. Leave the machine idle meanwhile.
+
+A shared machine's speed can change by more than 15% from one job to the next. So each job also
+times one fixed part of its model, and the step without the fault is scaled to the speed that the
+faulty job had. That hides any effect of the fault on the model's own speed, so the score by
+stopwatch alone is given too. Compiled jobs, contention and anomaly mode are never scaled.
 
 `--forked` takes half the time or less. Jobs are forked from a process that has imported torch, and
 get the launcher's bootstrap without the launcher (for traceml-ai, an aggregator from its `serve`

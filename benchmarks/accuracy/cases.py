@@ -65,6 +65,23 @@ class Job:
     hang_at: int | None = None  # the last rank's fetch never returns
     crash_at: int | None = None  # forward raises
 
+    @property
+    def has_gauge(self) -> bool:
+        """Whether the model's CPU time tells the machine's speed, unchanged by the fault."""
+        contended = self.threads > 1 or self.neighbours or self.one_core
+        return not (contended or self.anomaly_mode or self.compiled)
+
+    @property
+    def timed_ms(self) -> float:
+        """The part of a step that a clock ends, and so takes as long at any speed."""
+        chores = [
+            self.forward,
+            self.backward,
+            self.logging,
+            *([] if self.workers else [self.fetch]),
+        ]
+        return self.device_ms + sum(chore.ms * chore.chance / chore.every for chore in chores)
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -86,8 +103,10 @@ class Case:
 PLAIN = Job()
 # Slow jobs take fewer steps, so that each trains for two or three seconds.
 SHORT = Job(steps=100)
-# Longer steps, so that handing a batch over or touching new pages is no fault in itself.
+# Longer steps, so that touching new pages is no fault in itself.
 LARGE = Job(steps=120, batch=640)
+# Longer still, so that the 5 ms that it takes to hand a batch over is none either.
+LARGE_WORKER = Job(steps=45, batch=512, width=1024, workers=1)
 WORKER = Job(steps=110, workers=1)
 # As much compute as PLAIN with a tenth of the parameters, so that exchanging gradients is cheap.
 DDP = Job(steps=100, ranks=2, width=128, batch=2048)
@@ -165,7 +184,7 @@ FAULTS = (
     ),
     fault(
         "slow_host",
-        replace(FOUR_RANKS, hosts=2, forward=Chore(12, waits=True)),
+        replace(FOUR_RANKS, hosts=2),
         "COMPUTE STRAGGLER",
         "group",
         (2, 3),
@@ -180,7 +199,7 @@ FAULTS = (
     fault("kept_outputs", LARGE, CREEP, "process", timed=False, keep_kb=1536),
     fault(
         "worker_leak",
-        replace(LARGE, steps=200, workers=1),
+        replace(LARGE_WORKER, steps=80),
         CREEP,
         "workers",
         timed=False,
@@ -188,7 +207,8 @@ FAULTS = (
     ),
     fault(
         "too_many_threads",
-        Job(steps=80),
+        # The fix is a thread for each of two cores.
+        Job(steps=80, threads=2),
         "HOST-BOUND",
         "cpu_contention",
         same=A_SETTING,
@@ -242,7 +262,7 @@ FAULTS = (
 )
 
 HEALTHY = (
-    healthy("steady", LARGE, workers=1),
+    healthy("steady", LARGE_WORKER),
     healthy("noisy", batch_jitter=0.5),
     healthy("bursty", LARGE, fetch=Chore(8, chance=0.02), logging=Chore(8, chance=0.02)),
     healthy("cache_fills", LARGE, keep_kb=3072, keep_until=40),
@@ -252,7 +272,7 @@ HEALTHY = (
     healthy("frozen_encoder", steps=70, largest="forward", frozen_layers=4, accumulate=2),
     healthy("small_batch_adam", largest="optimizer", adam=True, batch=16, width=768),
     healthy("two_ranks", DDP, steps=50, batch=6144),
-    healthy("two_ranks_batch_norm", DDP, steps=50, batch=4096, batch_norm=True),
+    healthy("two_ranks_batch_norm", DDP, steps=35, width=192, batch=8192, batch_norm=True),
 )
 
 CASES = {case.name: case for case in (*FAULTS, *HEALTHY)}

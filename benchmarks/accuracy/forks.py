@@ -14,6 +14,7 @@ import subprocess
 import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from statistics import fmean
 
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 JOB_TIMEOUT_S = 180
@@ -34,6 +35,12 @@ def stopwatch_ms(place: Path) -> float | None:
         return None
     ends = json.loads(stopwatch.read_text())[WARMUP_STEPS - 1 :]
     return 1000 * (ends[-1] - ends[0]) / (len(ends) - 1)
+
+
+def gauge_s(place: Path) -> float:
+    """The mean CPU time of the model's head, on the rank where it took longest in each step."""
+    ranks = [json.loads(path.read_text())[WARMUP_STEPS:] for path in place.glob("gauge-*.json")]
+    return fmean(map(max, zip(*ranks, strict=True)))
 
 
 @contextmanager

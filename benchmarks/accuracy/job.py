@@ -91,7 +91,7 @@ class Order:
 class Model(nn.Module):
     def __init__(self, job):
         super().__init__()
-        self.job, self.step = job, 0
+        self.job, self.step, self.gauge = job, 0, []
         norm = nn.BatchNorm1d if job.batch_norm else nn.Identity
         self.stem = nn.Sequential(nn.Linear(min(FEATURES, job.width), job.width), nn.ReLU())
         self.stem.extend([nn.Linear(job.width, job.width) for _ in range(job.frozen_layers)])
@@ -110,6 +110,11 @@ class Model(nn.Module):
             perform(job.forward, job, self.step)
             if job.backward.ms:
                 hidden.register_hook(lambda _: perform(job.backward, job, self.step))
+            # The same work with and without a fault, so it shows how fast the machine is now.
+            began = time.thread_time()
+            outputs = self.head(hidden)
+            self.gauge.append(time.thread_time() - began)
+            return outputs
         return self.head(hidden)
 
 
@@ -178,6 +183,7 @@ def train(job, folder, step_scope):
                 if due(job.accumulate, index):
                     finish_step(module.step)
                     ends.append(time.perf_counter())
+    (folder / f"gauge-{job.rank}.json").write_text(json.dumps(module.gauge))
     return ends
 
 

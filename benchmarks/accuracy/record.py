@@ -22,14 +22,21 @@ from pathlib import Path
 import psutil
 
 from benchmarks.accuracy.cases import Case, Job
-from benchmarks.accuracy.forks import ENVIRONMENT, JOB_TIMEOUT_S, fork_server, prepare, stopwatch_ms
+from benchmarks.accuracy.forks import (
+    ENVIRONMENT,
+    JOB_TIMEOUT_S,
+    fork_server,
+    gauge_s,
+    prepare,
+    stopwatch_ms,
+)
 
 SCRIPT = Path(__file__).with_name("job.py")
 TOGETHER = 6
 # A hang is ten seconds without progress. This leaves room for the steps before it.
 HANG_KILLED_AFTER_S = 13
 # Without its fault a job is steady, so fewer steps measure it as well.
-FIXED_STEPS = 85
+FIXED_STEPS = 65
 
 # Whether a job that has been started is ready, and the function that lets it train to its end.
 Started = tuple[Callable[[], bool], Callable[[], None]]
@@ -69,7 +76,11 @@ def _measure(case: Case, place: Path, train: Callable[[], None], run) -> None:
         steps = min(case.fixed.steps, FIXED_STEPS)
         prepare(dataclasses.replace(case.fixed, steps=steps), place / "fixed")
         run(place / "fixed", case.fixed.ranks)
-        result["fixed_step_ms"] = stopwatch_ms(place / "fixed")
+        fixed_ms = result["fixed_step_ms"] = stopwatch_ms(place / "fixed")
+        if case.job.has_gauge:
+            slower = gauge_s(place) / gauge_s(place / "fixed")
+            timed_ms = case.fixed.timed_ms
+            result["gauged_step_ms"] = timed_ms + (fixed_ms - timed_ms) * slower
     (place / "result.json").write_text(json.dumps(result))
     print(f"{place.name}: {time.monotonic() - began:.1f} s", file=sys.stderr)
 

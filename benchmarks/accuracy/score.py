@@ -34,11 +34,11 @@ class Outcome:
     cause_too: bool = False
     warned: bool = False
     predicted: float | None = None
-    measured: float | None = None
+    measured: float | None = None  # at the machine's speed during the faulty job
+    raw: float | None = None  # by the stopwatches alone
 
-    @property
-    def speedup_error(self) -> float | None:
-        return self.predicted / self.measured - 1 if self.predicted and self.measured else None
+    def error(self, measured: float | None) -> float | None:
+        return self.predicted / measured - 1 if self.predicted and measured else None
 
 
 def matches(finding: dict, answer: Answer, *, cause: bool) -> bool:
@@ -65,9 +65,12 @@ def judge_ours(case: Case, name: str, summary: dict, result: dict) -> Outcome:
         for finding in warnings or [verdict]
     )
     timed = result["step_ms"] and result.get("fixed_step_ms")
-    measured = result["step_ms"] / result["fixed_step_ms"] if timed else None
+    raw = result["step_ms"] / result["fixed_step_ms"] if timed else None
+    measured = result["step_ms"] / result["gauged_step_ms"] if "gauged_step_ms" in result else raw
     predicted = verdict["speedup"] if right(True) else None
-    return Outcome(case, name, said, right(False), right(True), bool(warnings), predicted, measured)
+    return Outcome(
+        case, name, said, right(False), right(True), bool(warnings), predicted, measured, raw
+    )
 
 
 def judge_peer(case: Case, name: str, summary: dict | None) -> Outcome:
@@ -122,10 +125,12 @@ def score(folder: Path, cases: list[Case], verbose: bool) -> None:
     if not ours and not peer:
         raise SystemExit(f"{folder} holds no recorded case. Run the record stage first.")
     timed = [outcome for outcome in ours if outcome.cause_too and outcome.measured]
-    by_case = {}
-    for outcome in timed:
-        by_case.setdefault(outcome.case.name, []).append(outcome.speedup_error)
-    medians = [None if None in errors else median(errors) for errors in by_case.values()]
+
+    def close_by_case(error) -> str:
+        by_case = {}
+        for outcome in timed:
+            by_case.setdefault(outcome.case.name, []).append(error(outcome))
+        return _share([None not in e and _close(median(e)) for e in by_case.values()])
 
     def both(measure) -> list[str]:
         return [_share(measure(side)) for side in (ours, peer)]
@@ -152,22 +157,23 @@ def score(folder: Path, cases: list[Case], verbose: bool) -> None:
         (
             "Speed-up within 15%, each run",
             "",
-            _share([_close(o.speedup_error) for o in timed]),
+            _share([_close(o.error(o.measured)) for o in timed]),
             "none given",
         ),
         (
             "The same, median of a case's runs",
             "100%",
-            _share(list(map(_close, medians))),
+            close_by_case(lambda o: o.error(o.measured)),
             "none given",
         ),
+        ("The same, by stopwatch alone", "", close_by_case(lambda o: o.error(o.raw)), "none given"),
     ]
     for index, row in enumerate(rows):
         print(f"| {row[0]:34} | {row[1]:6} | {row[2]:16} | {row[3]:16} |")
         if index == 0:
             print(f"|{'-' * 36}|{'-' * 8}|{'-' * 18}|{'-' * 18}|")
     _list("TraceML's misses", [o for o in ours if not o.cause_too])
-    _list("Speed-ups that are off", [o for o in timed if not _close(o.speedup_error)])
+    _list("Speed-ups that are off", [o for o in timed if not _close(o.error(o.measured))])
     _list("traceml-ai's misses", [o for o in peer if not o.status_and_rank])
     if verbose:
         _list("Every run", ours)
@@ -186,6 +192,10 @@ def _list(title: str, listed: list[Outcome]) -> None:
     for outcome in listed:
         answers = filter(None, [outcome.case.answers[0], outcome.case.also])
         expected = " and ".join(f"{a.status}/{a.cause}{list(a.ranks) or ''}" for a in answers)
-        speedups = {"predicted": outcome.predicted, "measured": outcome.measured}
+        speedups = {
+            "predicted": outcome.predicted,
+            "measured": outcome.measured,
+            "raw": outcome.raw,
+        }
         figures = "".join(f", {name} {value:.2f}x" for name, value in speedups.items() if value)
         print(f"  {outcome.name}: is {expected}; said {outcome.said}{figures}")
