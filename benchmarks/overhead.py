@@ -137,7 +137,9 @@ def measure_round(folder, options, figures):
         last = {tool: job.train("mlp", 1) for tool, job in jobs.items()}
     for tool in tools[1:]:
         size = sum(file.stat().st_size for file in jobs[tool].run_dir.rglob("*") if file.is_file())
+        summaries = sum(f.stat().st_size for f in jobs[tool].run_dir.rglob("final_summary.*"))
         figures[tool, "disk"].append(size / jobs[tool].steps)
+        figures[tool, "trace"].append((size - summaries) / jobs[tool].steps)
         figures[tool, "start-up"].append(last[tool]["startup_s"] - last["bare"]["startup_s"])
         figures[tool, "memory"].append((last[tool]["rss_bytes"] - last["bare"]["rss_bytes"]) / 1e6)
     (rank,) = jobs["traceml"].run_dir.glob("ranks/*.json")
@@ -167,6 +169,7 @@ def report(figures, models):
     print("\n| | TraceML | traceml-ai | Target |\n|---|---|---|---|")
     for label, key, digits, target in (
         ("Bytes on disk for a step", "disk", 1, 40),
+        ("The same without the final summary, which is written once", "trace", 1, 40),
         ("Added start-up, s", "start-up", 2, 0.5),
         ("Added memory, MB", "memory", 0, 80),
     ):
