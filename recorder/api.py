@@ -16,7 +16,7 @@ from traceml.errors import TraceMLError
 from traceml.recorder import exits, session
 from traceml.recorder.inputs import TimedIterable, TimedIterator
 from traceml.recorder.loop import Loop, OpenPhase
-from traceml.recorder.patches import disguise, hide_from_compiler, is_compiling
+from traceml.recorder.patches import disguise, hide_from_compiler, is_compiling, listeners
 
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -51,6 +51,8 @@ def init(
     chosen = _checked_phases(mode, phases)
     if not isinstance(run_dir, str | os.PathLike | None):
         raise TraceMLError(f"run_dir must be a path, not {run_dir!r}.")
+    if run_dir and "://" in str(run_dir):
+        raise TraceMLError(f"run_dir is a URL: {run_dir}. Record to a folder and copy it there.")
     if run_dir and os.path.isfile(run_dir):
         raise TraceMLError(f"run_dir is a file: {os.fspath(run_dir)}. Name a folder.")
     if not isinstance(tags, Mapping | None):
@@ -70,7 +72,7 @@ def init(
             recording.loop.safely(recording.hook, mode, chosen)
     recording.initialized = True
     if run_dir:
-        _choose_dir(recording, os.path.abspath(run_dir))
+        _choose_dir(recording, os.path.abspath(os.path.expanduser(run_dir)))
     if not exits.is_importing_main():
         recording.loop.safely(recording.start_writing)
 
@@ -125,6 +127,9 @@ class _Block:
     ) -> None: ...
 
     def __call__(self, function: _F) -> _F:
+        if not callable(function):  # it is the argument of a function that would never run
+            raise TraceMLError('A decorator needs its brackets: @trace_step() or @phase("name").')
+
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return function(*args, **kwargs)
@@ -132,7 +137,7 @@ class _Block:
                 with self._again():
                     return function(*args, **kwargs)
             except BaseException as error:
-                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
                 raise
 
         wrapped = disguise(wrapper, function)
@@ -145,35 +150,43 @@ class _Block:
 
 @hide_from_compiler
 class _Step(_Block):
-    __slots__ = ("_loop", "_model", "_samples", "_tokens")
+    """It has no __init__, because a call from C into Python costs as much as all the rest."""
 
-    def __init__(self, model: Any, samples: Any, tokens: Any) -> None:
-        self._model, self._samples, self._tokens = model, samples, tokens
-        self._loop: Loop | None = None
+    __slots__ = ("given", "loop")
+    given: tuple[Any, Any, Any]  # the model, samples and tokens
+    loop: Loop | None
 
     def __enter__(self) -> None:
-        if (recording := session.ensure()) is not None:
+        self.loop = None
+        if (loop := listeners.get("trace_step")) is None:
+            if (recording := session.ensure()) is None:
+                return
             loop = recording.loop
-            try:  # not through loop.safely, whose call costs as much as the work
-                self._loop = loop if loop.begin_block(self._model) else None
-            except Exception as bug:  # noqa: BLE001
-                loop.give_up(bug)
+        try:
+            usual = loop.has_blocks and not (loop.in_block or loop.survey.due)
+            if (usual and loop.thread == get_ident()) or loop.begin_block(self.given[0]):
+                self.loop, loop.in_block, loop.idle, loop.fault = loop, True, False, None
+        except Exception as bug:  # noqa: BLE001
+            loop.give_up(bug)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        loop, self._loop = self._loop, None
+        loop, self.loop = self.loop, None
         if loop is not None:
-            samples, tokens = self._samples, self._tokens
+            loop.in_block = False
+            _, samples, tokens = self.given
             if samples is not None and type(samples) is not int:
                 samples = _count("samples", samples)
             if tokens is not None and type(tokens) is not int:
                 tokens = _count("tokens", tokens)
             try:
-                loop.end_block(samples, tokens, error)
+                if error is not None and isinstance(error, Exception | KeyboardInterrupt):
+                    loop.note_error(error)
+                loop.end_step(samples, tokens, error is not None)
             except Exception as bug:  # noqa: BLE001
                 loop.give_up(bug)
 
     def _again(self) -> _Block:
-        return _Step(self._model, self._samples, self._tokens)
+        return trace_step(*self.given)
 
 
 def _count(name: str, value: Any) -> int | None:
@@ -188,7 +201,9 @@ def trace_step(model: Any = None, samples: int | None = None, tokens: int | None
     """Mark a training step, which ends when the block exits. It starts recording if need be."""
     if is_compiling():
         return cast(_Block, contextlib.nullcontext())
-    return _Step(model, samples, tokens)
+    block = _Step()
+    block.given = model, samples, tokens
+    return block
 
 
 @hide_from_compiler

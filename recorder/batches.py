@@ -5,49 +5,50 @@ trained on. Its time is held until the job shows which, by training or by moving
 """
 
 import weakref
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from traceml.recorder.patches import hide_from_compiler
-from traceml.recorder.timeline import EVAL, HELD, KEPT, MOVABLE, RESTORE, Moves, Timeline
+from traceml.recorder.timeline import Timeline, evaluate_held, hold, keep, keep_held
 
-_KEEP: Moves = tuple(zip(MOVABLE, KEPT, strict=True))
-_HOLD: Moves = tuple(zip(MOVABLE, HELD, strict=True))
-_KEEP_HELD: Moves = tuple(zip(HELD, KEPT, strict=True))
-_EVALUATE_HELD: Moves = tuple((slot, EVAL) for slot in HELD)
-_RESTORE_KEPT = RESTORE[: len(KEPT)]
 # More loaders than this are not being read side by side; they are being made anew for each batch.
 MAX_SOURCES = 16
 
 
 @hide_from_compiler
+@dataclass(eq=False, repr=False, slots=True)
 class Batches:
     """A source is the id of whatever batches come from."""
 
-    def __init__(self, timeline: Timeline) -> None:
-        self.validating = False  # a source was asked again before its batch was trained on
-        self.trained_sources: list[int] = []
-        self.total = 0  # training batches in finished steps
-        # Fetched in this step: known not to be validation, and still open to doubt.
-        self.count = self.samples = self.open_count = self.open_samples = 0
-        self.epoch_start = self.open_epoch_start = False
-        self._timeline = timeline
-        self._sources: list[int] = []  # of batches that have been fetched and not yet trained on
-        self._holding = False
-        self._awaits_backward = False
-        self._had_backward = False
-        self._trains_in_train_mode = False
-        # The model of the last held forward, if it was in eval mode, and its input.
-        self._evaluated: weakref.ref[Any] | None = None
-        self._evaluated_input: weakref.ref[Any] | None = None
+    _timeline: Timeline
+    holding: bool = False  # some time is in doubt
+    validating: bool = False  # a source was asked again before its batch was trained on
+    sources: list[int] = field(default_factory=list)  # fetched from, and not yet trained on
+    trained_sources: list[int] = field(default_factory=list)
+    awaits_backward: bool = False
+    had_backward: bool = False
+    trains_in_train_mode: bool = False
+    total: int = 0  # training batches in finished steps
+    # Fetched in this step, and known not to be validation.
+    count: int = 0
+    samples: int = 0
+    epoch_start: bool = False
+    # Fetched in this step, and still open to doubt.
+    open_count: int = 0
+    open_samples: int = 0
+    open_epoch_start: bool = False
+    # The model of the last held forward, if it was in eval mode, and its input.
+    _evaluated: weakref.ref[Any] | None = None
+    _evaluated_input: weakref.ref[Any] | None = None
 
     def fetching(self, source: int) -> None:
-        sources = self._sources
-        self._awaits_backward = False
-        if self._holding:
+        sources = self.sources
+        self.awaits_backward = False
+        if self.holding:
             if source in sources:
-                self._timeline.move(_HOLD)
+                self.hold()
                 self._evaluate()
                 self.validating = True
             elif self.validating or not sources or self._switched_back():
@@ -63,68 +64,71 @@ class Batches:
 
     def fetched(self, exhausted: bool) -> None:
         if self.validating:
-            self._hold()
+            self.hold()
             if exhausted:
                 self._evaluate()
                 self._start_afresh()
-        elif exhausted and not self.open_count and not self._holding:
+        elif exhausted and not self.open_count and not self.holding:
             self._start_afresh()
 
     def forwarding(self, model: Any, args: tuple[Any, ...]) -> bool:
         """Note a forward that is about to run. Returns whether it is in doubt."""
-        if torch.is_grad_enabled() and (model.training or not self._trains_in_train_mode):
-            self._trains_in_train_mode = model.training
+        training = model.training
+        if torch.is_grad_enabled() and (training or not self.trains_in_train_mode):
+            self.trains_in_train_mode = training
             self.train(args)
-            self._awaits_backward = True
+            self.awaits_backward = True
             return False
-        if self._awaits_backward:
+        if self.awaits_backward:
             return False
-        if not self._holding and not self._sources:
+        if not self.holding and not self.sources:
             self._keep()
-        self._evaluated = None if model.training else weakref.ref(model)
+        self._evaluated = None if training else weakref.ref(model)
         is_tensor = args and isinstance(args[0], torch.Tensor)
         self._evaluated_input = weakref.ref(args[0]) if is_tensor else None
         return True
 
-    def forwarded(self, in_doubt: bool) -> None:
-        if in_doubt or self._holding:
-            self._hold()
+    def hold(self) -> None:
+        self._timeline.move(hold)
+        self.holding = True
 
     def backward(self) -> None:
         self.train(())
-        self._awaits_backward = False
-        self._had_backward = True
+        self.awaits_backward = False
+        self.had_backward = True
 
     def train(self, args: tuple[Any, ...]) -> None:
         """Whatever has been fetched is being trained on."""
-        if self._holding:
+        if self.holding:
             seen = self._evaluated_input and self._evaluated_input()
-            same_batch = (self._sources and not self.validating) or (args and args[0] is seen)
+            same_batch = (self.sources and not self.validating) or (args and args[0] is seen)
             if not same_batch and self._switched_back():
                 self._evaluate()
-                self._sources.clear()
+                self.sources.clear()
             else:
-                self._timeline.move(_KEEP_HELD)
-                self._holding = False
-        if self._sources:
-            self.trained_sources, self._sources = self._sources, []
+                self._timeline.move(keep_held)
+                self.holding = False
+        if self.sources:
+            self.trained_sources, self.sources = self.sources, []
         self.validating = False
 
     def end_step(self) -> tuple[int, int, bool]:
-        """Empty the scratch slots. Returns batches, samples and whether an epoch began."""
-        if self._holding and (self.validating or (self._had_backward and self._evaluated)):
-            self._evaluate()
-        self._timeline.move(RESTORE if self._holding else _RESTORE_KEPT)
-        if self._sources:
+        """Settle what is in doubt. Returns batches, samples and whether an epoch began."""
+        if self.holding:
+            if self.validating or (self.had_backward and self._evaluated):
+                self._evaluate()
+            else:
+                self._timeline.move(keep_held)
+        if self.sources:
             if not self.trained_sources and not self.validating:
-                self.trained_sources = self._sources
-            self._sources = []
+                self.trained_sources = self.sources
+            self.sources = []
         count = self.count + self.open_count
         found = count, self.samples + self.open_samples, self.epoch_start or self.open_epoch_start
         self.total += count
         self.count = self.samples = self.open_count = self.open_samples = 0
         self.epoch_start = self.open_epoch_start = self.validating = False
-        self._holding = self._awaits_backward = self._had_backward = False
+        self.holding = self.awaits_backward = self.had_backward = False
         return found
 
     def _switched_back(self) -> bool:
@@ -132,18 +136,14 @@ class Batches:
         model = self._evaluated() if self._evaluated else None
         return model is not None and model.training
 
-    def _hold(self) -> None:
-        self._timeline.move(_HOLD)
-        self._holding = True
-
     def _evaluate(self) -> None:
-        self._timeline.move(_EVALUATE_HELD)
+        self._timeline.move(evaluate_held)
         self.open_count = self.open_samples = 0
-        self.open_epoch_start = self._holding = False
+        self.open_epoch_start = self.holding = False
         self._evaluated = None
 
     def _keep(self) -> None:
-        self._timeline.move(_KEEP)
+        self._timeline.move(keep)
         if self.open_count or self.open_epoch_start:
             self.count += self.open_count
             self.samples += self.open_samples
@@ -153,5 +153,5 @@ class Batches:
 
     def _start_afresh(self) -> None:
         self._keep()
-        self._sources.clear()
+        self.sources.clear()
         self.validating = False

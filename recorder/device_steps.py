@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from traceml.recorder.patches import hide_from_compiler
-from traceml.recorder.timeline import FIRST_USER_SLOT, MAX_USER_PHASES, Moves, Timeline
+from traceml.recorder.timeline import FIRST_USER_SLOT, MAX_USER_PHASES, Move, Timeline
 
 if TYPE_CHECKING:
     from traceml.recorder.device import Device
@@ -33,7 +33,7 @@ class DeviceSteps:
         self._writer = writer
         self._timeline = timeline
         self._marks: list[Any] = [device.mark()]
-        self._script: list[int | Moves] = []  # the slot of each gap, and the moves between them
+        self._script: list[int | Move] = []  # the slot of each gap, and the moves between them
         self._tally = _Tally()
         self._caught_up: dict[int, bool | None] = {}
 
@@ -50,8 +50,8 @@ class DeviceSteps:
         finally:
             self.busy = False
 
-    def move(self, moves: Moves) -> None:
-        self._script.append(moves)
+    def move(self, move: Move) -> None:
+        self._script.append(move)
 
     def check_caught_up(self, slot: int) -> None:
         self._caught_up[slot] = self._device.caught_up()
@@ -77,7 +77,7 @@ class DeviceSteps:
     def _replay(
         self,
         tally: _Tally,
-        script: list[int | Moves],
+        script: list[int | Move],
         ending: tuple[int, tuple[int, ...]] | None,
         gaps_us: list[int],
     ) -> None:
@@ -86,9 +86,7 @@ class DeviceSteps:
             if isinstance(entry, int):
                 us[entry] += next(gaps)
             else:
-                for source, target in entry:
-                    us[target] += us[source]
-                    us[source] = 0
+                entry(us)
         tally.parts_due -= 1
         if ending is None or tally.parts_due:
             return

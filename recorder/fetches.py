@@ -136,4 +136,4 @@ def _hook_handovers() -> None:
 @functools.cache
 def hook_loaders() -> None:
     wrap(dataloader.DataLoader, "__iter__", "input", _begin_iter, end_fetch)
-    wrap(dataloader._BaseDataLoaderIter, "__next__", "input", _begin_next, end_fetch)
+    wrap(dataloader._BaseDataLoaderIter, "__next__", "input", _begin_next, end_fetch, INPUT)

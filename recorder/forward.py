@@ -27,9 +27,8 @@ from traceml.recorder.timeline import FORWARD, OTHER
 if TYPE_CHECKING:
     from traceml.recorder.loop import Loop
 
-Token = tuple[
-    int, bool, bool
-]  # the displaced slot; whether it may be validation; whether it trains
+# The displaced slot, whether the call may be validation, and whether it trains a model.
+Token = tuple[int, bool, bool]
 
 # Each change to Module empties Python's caches for all its subclasses, and after a thousand
 # changes Python 3.13 stops caching them for good.
@@ -45,6 +44,7 @@ has_compiled = False
 def _wrap(cls: Any) -> Function:
     # An inherited __call__ is looked up each time, because torch.fx replaces it while tracing.
     own = vars(cls).get("__call__")
+    finds = cls is Module
 
     def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         original = super(cls, module).__call__ if own is None else own.__get__(module)
@@ -54,19 +54,28 @@ def _wrap(cls: Any) -> Function:
         token = None
         if loop is not None and loop.timeline.top >= OTHER:
             try:
-                token = loop.forwards.begin(module, args, cls is Module)
+                if not finds:
+                    token = loop.begin_usual(FORWARD, module)
+                if token is None:
+                    token = loop.forwards.begin(module, args, finds)
             except Exception as bug:  # noqa: BLE001
                 loop.give_up(bug)
         try:
             result = original(*args, **kwargs)
         except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
             if loop is not None and token is not None:
                 loop.safely(loop.leave_failed, token[0], error)
             raise
         if loop is not None and token is not None:
+            outer, in_doubt, trains = token
+            timeline = loop.timeline
             try:
-                loop.forwards.end(token)
+                if trains and timeline.device is not None:
+                    timeline.device.check_caught_up(FORWARD)
+                timeline.enter(outer)
+                if in_doubt or loop.batches.holding:
+                    loop.batches.hold()
             except Exception as bug:  # noqa: BLE001
                 loop.give_up(bug)
         return result
@@ -76,10 +85,9 @@ def _wrap(cls: Any) -> Function:
 
 @hide_from_compiler
 class Forwards:
-    """What the wrapper does around a module that the user's own code calls."""
+    """What the wrapper does before a module that the user's own code calls."""
 
     def __init__(self, loop: "Loop") -> None:
-        self.saw_model = False
         self._loop = loop
 
     def begin(self, module: Any, args: tuple[Any, ...], found: bool) -> Token | None:
@@ -87,7 +95,7 @@ class Forwards:
         if loop.enclosed or loop.evaluating:
             return None
         # A loss or a transform says nothing of whether its batch is trained on.
-        is_model = bool(module._modules or module._parameters)
+        is_model = module._modules or module._parameters
         if loop.thread != get_ident():
             trains = loop.step is None and is_model and module.training and torch.is_grad_enabled()
             if not (trains and loop.adopt_thread()):
@@ -101,18 +109,9 @@ class Forwards:
         outer = loop.timeline.enter(FORWARD)
         if not is_model:
             return outer, False, False
-        self.saw_model, loop.idle = True, False
+        loop.saw_model, loop.idle = True, False
         in_doubt = loop.batches.forwarding(module, args)
         return outer, in_doubt, not in_doubt
-
-    def end(self, token: Token) -> None:
-        outer, in_doubt, trains = token
-        timeline = self._loop.timeline
-        if trains and timeline.device is not None:
-            timeline.device.check_caught_up(FORWARD)
-        timeline.enter(outer)
-        if not trains:
-            self._loop.batches.forwarded(in_doubt)
 
 
 def _hook_class(cls: Any) -> None:

@@ -3,14 +3,14 @@
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from threading import get_ident
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from traceml.recorder import faults
+from traceml.recorder import faults, shortcut
 from traceml.recorder.batches import Batches
 from traceml.recorder.device_steps import DeviceSteps
 from traceml.recorder.fetches import Prefetchers
@@ -22,14 +22,14 @@ from traceml.recorder.timeline import (
     BACKWARD,
     EVAL,
     FORWARD,
-    HELD,
     INPUT,
     MOVABLE,
     OPTIMIZER,
     OTHER,
-    RESTORE,
     SLOTS,
     Timeline,
+    evaluate_held,
+    keep_held,
     phase_name,
 )
 from traceml.recorder.turns import Turns
@@ -56,35 +56,49 @@ class OpenPhase:
 
 
 @hide_from_compiler
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Loop:
-    def __init__(self, session: "Session") -> None:
-        self.session = session
-        self.timeline = Timeline()
+    session: "Session"
+    timeline: Timeline = field(default_factory=Timeline)
+    batches: Batches = field(init=False)
+    forwards: Forwards = field(init=False)
+    survey: Survey = field(init=False)
+    turns: Turns = field(default_factory=Turns)
+    prefetchers: Prefetchers = field(default_factory=Prefetchers)
+    thread: int | None = field(default_factory=get_ident)  # None once recording has ended
+    step: int | None = None  # the open one; None during start-up
+    idle: bool = False  # nothing of the open step has been fetched or run yet
+    watched: int = 1 << OTHER
+    unwatched: tuple[int, ...] = ()  # hooked only to serve another phase
+    # Who ends steps: trace_step if the script has one, else a framework, else the optimizer.
+    has_blocks: bool = False
+    in_block: bool = False
+    has_framework: bool = False
+    # Nested loaders and optimizers count once.
+    fetching: bool = False
+    stepping: bool = False
+    stepped_in_backward: bool = False
+    uses_ddp: bool = False
+    saw_model: bool = False
+    compiling: int | None = None  # the slot that the compiler displaced
+    evaluating: int = 0  # open phases called "eval"
+    enclosed: int = 0  # open phases inside which no module is an outermost one
+    collectives: int = 0
+    global_step: int | None = None
+    fault: tuple[tuple[int, int], Failure] | None = None  # the last exception, and its identity
+    _owner: threading.Thread = field(default_factory=threading.current_thread)
+    _open_phases: list[OpenPhase] = field(default_factory=list)
+    _start_ns: int = 0
+    _epoch: int | None = None
+    _earlier_collectives: int = 0
+
+    begin_usual = shortcut.begin
+    end_usual = shortcut.end
+
+    def __post_init__(self) -> None:
         self.batches = Batches(self.timeline)
-        self.turns = Turns()
         self.forwards = Forwards(self)
-        self.prefetchers = Prefetchers()
         self.survey = Survey(self)
-        self.thread: int | None = get_ident()  # None once recording has ended
-        self.step: int | None = None  # the open one; None during start-up
-        self.idle = False  # nothing of the open step has been fetched or run yet
-        self.watched = 1 << OTHER
-        self.unwatched: tuple[int, ...] = ()  # hooked only to serve another phase
-        # Who ends steps: trace_step if the script has one, else a framework, else the optimizer.
-        self.has_blocks = self.in_block = self.has_framework = False
-        self.fetching = self.stepping = False  # nested loaders and optimizers count once
-        self.stepped_in_backward = self.uses_ddp = False
-        self.compiling: int | None = None  # the slot that the compiler displaced
-        self.evaluating = 0  # open phases called "eval"
-        self.enclosed = 0  # open phases inside which no module is an outermost one
-        self.collectives = 0
-        self.global_step: int | None = None
-        self._owner = threading.current_thread()
-        self._open_phases: list[OpenPhase] = []
-        self._start_ns = 0
-        self._epoch: int | None = None
-        self._earlier_collectives = 0
-        self._fault: tuple[tuple[int, int], Failure] | None = None
 
     def safely(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -137,7 +151,7 @@ class Loop:
         self.session.start_writing_if_likely_rank()
         self.survey.begin()
         self.timeline.enter(self.timeline.top)
-        self.timeline.cut()
+        self.timeline.ns = [0] * len(self.timeline.ns)
         self._start_ns = self.timeline.since_ns
         self.step = 0
         self._follow_device()
@@ -153,7 +167,9 @@ class Loop:
             session.start_writing()
         timeline.enter(timeline.top)
         batches, fetched_samples, epoch_start = self.batches.end_step()
-        slots = timeline.cut()
+        fresh = [0] * len(timeline.ns)
+        slots, timeline.ns = timeline.ns, fresh
+        start_ns, self._start_ns = self._start_ns, timeline.since_ns
         self.step, self.idle = step + 1, True
         if self.survey.due:
             self.survey.end_step(step, slots)
@@ -161,12 +177,15 @@ class Loop:
             self._epoch += epoch_start
         elif batches:
             self._epoch = 0
-        phases = timeline.phases(slots, self.unwatched)
+        if timeline.user_slots or self.unwatched:
+            phases = timeline.phases(slots, self.unwatched)
+        else:
+            phases = slots[: OTHER + 1]
         writer = session.writer
         writer.add_step(
             (
                 step,
-                self._start_ns,
+                start_ns,
                 phases,
                 self.watched,
                 error,
@@ -179,12 +198,12 @@ class Loop:
                 self.collectives - self._earlier_collectives if "sync" in listeners else None,
             )
         )
-        self._start_ns += sum(phases)
         self._earlier_collectives = self.collectives
         self.global_step = None
-        self.turns.waiting.clear()
+        if self.turns.waiting:
+            self.turns.waiting.clear()
         if not error:
-            self._fault = None
+            self.fault = None
         if timeline.user_slots:
             for name, ns in timeline.user_phases(slots):
                 writer.add("phases", (step, "host", name, ns // 1000))
@@ -202,7 +221,7 @@ class Loop:
             self.end_step()
 
     def begin_block(self, model: Any) -> bool:
-        """Enter a `trace_step` block. False for one that makes no step, such as a nested one."""
+        """Prepare for a `trace_step` block. False if it makes no step, as a nested one does."""
         if self.in_block or (self.thread != get_ident() and not self.adopt_thread()):
             return False
         if self.step is None and torch.utils.data.get_worker_info() is not None:
@@ -213,16 +232,7 @@ class Loop:
             self.survey.saw_block(model)
         if self.step is None:
             self.begin()
-        self.in_block, self.idle, self._fault = True, False, None
         return True
-
-    def end_block(
-        self, samples: int | None, tokens: int | None, error: BaseException | None
-    ) -> None:
-        self.in_block = False
-        if error is not None and isinstance(error, Exception | KeyboardInterrupt):
-            self.note_error(error)
-        self.end_step(samples, tokens, error is not None)
 
     def begin_phase(self, name: str) -> OpenPhase | None:
         if self.thread != get_ident():
@@ -260,14 +270,14 @@ class Loop:
     def note_error(self, error: BaseException) -> None:
         """Record an exception where it is first seen, which is where its phase is still open."""
         key = faults.identify(error)
-        if self._fault and self._fault[0] == key and self._fault[1].step == self.step:
+        if self.fault and self.fault[0] == key and self.fault[1].step == self.step:
             return
         if self.thread is None:
             return
         fault = faults.describe(error, self.step, self._phase(), self.session.deep)
         if fault.location is None:
             fault = replace(fault, location=locate(sys._getframe()))
-        self._fault = key, fault
+        self.fault = key, fault
         kind = "out_of_memory" if fault.out_of_memory else "exception"
         detail = f"{fault.type}: {fault.message}"
         self.session.writer.event(
@@ -292,16 +302,16 @@ class Loop:
         """A fatal exception, with the step and phase in which it or its cause arose."""
         cause: BaseException | None = error
         seen = set()
-        while self._fault and cause is not None and id(cause) not in seen:
-            if self._fault[0] == faults.identify(cause):
+        while self.fault and cause is not None and id(cause) not in seen:
+            if self.fault[0] == faults.identify(cause):
                 break
             seen.add(id(cause))
             cause = cause.__cause__ or cause.__context__
         else:
             self.note_error(error)
         fault = faults.describe(error, self.step, self._phase(), self.session.deep)
-        if self._fault:
-            first = self._fault[1]
+        if self.fault:
+            first = self.fault[1]
             fault = replace(fault, step=first.step, phase=first.phase, layer=first.layer)
         return fault
 
@@ -316,8 +326,7 @@ class Loop:
         fetched = batches.total + batches.count
         if not batches.validating:
             fetched += batches.open_count
-        for source, target in RESTORE:
-            slots[EVAL if batches.validating and source in HELD else target] += slots[source]
+        (evaluate_held if batches.validating else keep_held)(slots)
         phases = timeline.phases(slots, self.unwatched)
         if self.thread is None:  # nothing is followed any more, which is not a hang
             return Position(None, None, perf_counter_ns(), phases, 0, self.collectives, fetched)

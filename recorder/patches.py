@@ -76,11 +76,17 @@ def disguise(wrapper: Any, original: Function) -> Function:
 
 
 def around(
-    original: Function, hook: str, begin: Begin, end: End, adapt: Function | None = None
+    original: Function,
+    hook: str,
+    begin: Begin,
+    end: End,
+    slot: int | None = None,
+    adapt: Function | None = None,
 ) -> Function:
     """`original`, with `begin` and `end` called around it while a loop listens to `hook`.
 
-    `adapt(args, kwargs)` returns other positional arguments for a call that `begin` has taken up.
+    With a `slot`, shortcut.py is tried before them. `adapt(args, kwargs)` returns other
+    positional arguments for a call that has been taken up.
     """
     hide_from_compiler(begin)
     hide_from_compiler(end)
@@ -89,10 +95,13 @@ def around(
         if is_compiling():
             return original(*args, **kwargs)
         loop = listeners.get(hook)
-        token = None
+        token = usual = None
         if loop is not None:
             try:
-                token = begin(loop, args, kwargs)
+                if slot is not None:
+                    token = usual = loop.begin_usual(slot, args[0])
+                if token is None:
+                    token = begin(loop, args, kwargs)
                 if adapt is not None and token is not None and (kwargs or len(args) > 1):
                     args = adapt(args, kwargs)
             except Exception as bug:  # noqa: BLE001
@@ -100,14 +109,16 @@ def around(
         try:
             result = original(*args, **kwargs)
         except BaseException as error:
-            # Drop this frame from the traceback. A bare `raise` does not put it back.
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            # Drop this frame from the traceback. A bare `raise` does not put it back. Assigning
+            # to __traceback__ would fail for an exception that is a frozen dataclass.
+            error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
             if loop is not None and token is not None:
                 loop.safely(end, loop, token, None, error)
             raise
         if loop is not None and token is not None:
             try:
-                end(loop, token, result, None)
+                if usual is None or not loop.end_usual(slot, token, result):
+                    end(loop, token, result, None)
             except Exception as bug:  # noqa: BLE001
                 loop.give_up(bug)
         return result
@@ -115,10 +126,10 @@ def around(
     return disguise(wrapper, original)
 
 
-def wrap(owner: Any, name: str, hook: str, begin: Begin, end: End) -> None:
+def wrap(owner: Any, name: str, hook: str, begin: Begin, end: End, slot: int | None = None) -> None:
     """Hook `owner.name`. Some names are private to torch, so a missing one is passed over."""
     if hasattr(owner, name):
-        setattr(owner, name, around(getattr(owner, name), hook, begin, end))
+        setattr(owner, name, around(getattr(owner, name), hook, begin, end, slot))
 
 
 def replace_everywhere(original: Function, wrapper: Function) -> None:

@@ -99,7 +99,7 @@ class Session:
             from traceml.integrations._hooks import hook_frameworks  # which builds on this module
 
             hook_frameworks()
-        listeners.update(dict.fromkeys([*hooks, "trace_input"], loop))
+        listeners.update(dict.fromkeys([*hooks, "trace_input", "trace_step"], loop))
         if "forward" in hooks:
             forward.start(compiled=pauses.has_compiled())
 

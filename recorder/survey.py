@@ -106,7 +106,7 @@ class Survey:
                 self._describe_model(model)
         if step == 0 and "sync" not in listeners and world_size() > 1:
             self.admit_hidden_sync("The sync phase is not hooked")
-        blind = "forward" in listeners and not loop.forwards.saw_model
+        blind = "forward" in listeners and not loop.saw_model
         if blind:
             loop.watched &= ~(1 << FORWARD)
             if step == 0:

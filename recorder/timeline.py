@@ -4,6 +4,7 @@ Whoever enters a slot keeps the one that it displaced and enters that again to l
 of open phases lives in the callers' frames and the slots always add up to the wall time.
 """
 
+from collections.abc import Callable
 from time import perf_counter_ns
 from typing import TYPE_CHECKING
 
@@ -17,17 +18,42 @@ SLOTS = {name: slot for slot, name in enumerate(PHASES)}
 INPUT, H2D, FORWARD, BACKWARD, SYNC, OPTIMIZER, CHECKPOINT, EVAL, COMPILE, GC, OTHER = range(11)
 
 # What a validation loop is made of. Whether it was one is known only afterwards, so each of these
-# has two scratch slots: for time that is certain to stay what it is, and for time in doubt.
+# has two scratch slots: how much of its time is certain to stay, and time that is set aside.
 MOVABLE = (INPUT, H2D, FORWARD, OTHER)
-KEPT = range(OTHER + 1, OTHER + 1 + len(MOVABLE))
-HELD = range(KEPT.stop, KEPT.stop + len(MOVABLE))
+KEPT = slice(OTHER + 1, OTHER + 1 + len(MOVABLE))
+HELD = slice(KEPT.stop, KEPT.stop + len(MOVABLE))
 # Scratch slots are never on top, so `top >= OTHER` means that the user's own code is running.
 FIRST_USER_SLOT = HELD.stop
 # Names made from a counter must not grow every step's row for good.
 MAX_USER_PHASES = 256
 
-Moves = tuple[tuple[int, int], ...]
-RESTORE: Moves = (*zip(KEPT, MOVABLE, strict=True), *zip(HELD, MOVABLE, strict=True))
+# Shifts time between a step's slots, on the host's clock and later on the device's.
+Move = Callable[[list[int]], None]
+_SCRATCH = [(slot, KEPT.start + index, HELD.start + index) for index, slot in enumerate(MOVABLE)]
+
+
+def keep(slots: list[int]) -> None:
+    """What has been charged so far is no validation."""
+    slots[KEPT] = slots[INPUT], slots[H2D], slots[FORWARD], slots[OTHER]
+
+
+def hold(slots: list[int]) -> None:
+    """What has been charged since `keep` may be."""
+    for slot, kept, held in _SCRATCH:
+        slots[held] += slots[slot] - slots[kept]
+        slots[slot] = slots[kept]
+
+
+def keep_held(slots: list[int]) -> None:
+    for slot, kept, held in _SCRATCH:
+        slots[slot] += slots[held]
+        slots[kept] += slots[held]
+        slots[held] = 0
+
+
+def evaluate_held(slots: list[int]) -> None:
+    slots[EVAL] += sum(slots[HELD])
+    slots[HELD] = [0] * len(MOVABLE)
 
 
 @hide_from_compiler
@@ -54,21 +80,10 @@ class Timeline:
             self.device.mark(outer)
         return outer
 
-    def move(self, moves: Moves) -> None:
-        """Give what each source slot has been charged in this step to its target."""
-        ns = self.ns
-        for source, target in moves:
-            if ns[source]:
-                ns[target] += ns[source]
-                ns[source] = 0
+    def move(self, move: Move) -> None:
+        move(self.ns)
         if self.device is not None:
-            self.device.move(moves)
-
-    def cut(self) -> list[int]:
-        """Return the slots as charged so far, and start again from zero."""
-        fresh = [0] * len(self.ns)
-        ns, self.ns = self.ns, fresh
-        return ns
+            self.device.move(move)
 
     def user_slot(self, name: str) -> int:
         if name not in self.user_slots:

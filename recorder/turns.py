@@ -13,12 +13,9 @@ class Turns:
         self.fetched = False  # since an optimizer last stepped
         # Those that have stepped and left the step open for a later one, which may not come.
         self.waiting: set[int] = set()
-        self._known: dict[int, bool] = {}  # whether each, by id, is followed by another
+        self.known: dict[int, bool] = {}  # whether each, by id, is followed by another
         self._last: int | None = None
         self._newcomer: int | None = None
-
-    def is_new(self, optimizer: Any) -> bool:
-        return id(optimizer) not in self._known
 
     def is_overdue(self, optimizer: Any) -> bool:
         """Whether it is about to step a second time in the open step."""
@@ -29,17 +26,17 @@ class Turns:
         key = id(optimizer)
         last, fetched = self._last, self.fetched
         self._last, self._newcomer, self.fetched = key, None, False
-        if key not in self._known:
-            self._known[key] = False
+        if key not in self.known:
+            self.known[key] = False
             self.optimizers[key] = optimizer
-            weakref.finalize(optimizer, self._known.pop, key, None).atexit = False
-            if last != key and last in self._known and not fetched:
-                self._known[last] = True
+            weakref.finalize(optimizer, self.known.pop, key, None).atexit = False
+            if last != key and last in self.known and not fetched:
+                self.known[last] = True
                 if not self.waiting:
                     # The one before it has ended this batch's step already.
                     self._newcomer = key
                     return False
-        if self._known[key]:
+        if self.known[key]:
             self.waiting.add(key)
             return False
         return True

@@ -97,17 +97,13 @@ def _end_backward(
         loop.end_step_by_optimizer()
 
 
-def _begin_update(loop: Loop, optimizer: Any) -> tuple[int, Any] | None:
+def _begin_update(loop: Loop, args: Args, kwargs: Any) -> tuple[int, Any] | None:
     if loop.stepping or not _may_train(loop):
         return None
-    if not loop.has_blocks and loop.turns.is_overdue(optimizer):
+    if not loop.has_blocks and loop.turns.is_overdue(args[0]):
         loop.end_step_by_optimizer()
     loop.stepping = True
-    return loop.timeline.enter(OPTIMIZER), optimizer
-
-
-def _begin_step(loop: Loop, args: Args, kwargs: dict[str, Any]) -> tuple[int, Any] | None:
-    return _begin_update(loop, args[0])
+    return loop.timeline.enter(OPTIMIZER), args[0]
 
 
 @hide_from_compiler
@@ -123,7 +119,7 @@ def _time_closure(args: Args, kwargs: dict[str, Any]) -> Args:
 def _begin_scaled_step(loop: Loop, args: Args, kwargs: Any) -> tuple[int, Any] | None:
     """A GradScaler's step counts even when it skips the update, as the frameworks count it."""
     optimizer = args[1] if len(args) > 1 else kwargs.get("optimizer")
-    return None if optimizer is None else _begin_update(loop, optimizer)
+    return None if optimizer is None else _begin_update(loop, (optimizer,), kwargs)
 
 
 def _end_update(
@@ -138,7 +134,7 @@ def _end_update(
     if outer == BACKWARD:  # one optimizer for each parameter, run by its gradient's hook
         loop.stepped_in_backward = True
         return
-    if loop.turns.is_new(optimizer):
+    if id(optimizer) not in loop.turns.known:
         loop.survey.saw_optimizer(optimizer)
     elif loop.has_blocks:
         return
@@ -163,7 +159,7 @@ def hook_backward() -> None:
     # own, and would not find a wrapper there.
     inner = hasattr(torch.autograd, "_engine_run_backward")
     name = "_engine_run_backward" if inner else "backward"
-    wrap(torch.autograd, name, "backward", _begin_backward, _end_backward)
+    wrap(torch.autograd, name, "backward", _begin_backward, _end_backward, BACKWARD)
 
 
 @functools.cache
@@ -176,7 +172,7 @@ def hook_optimizers() -> None:
     profile = Optimizer.profile_hook_step
 
     def timed(step: Function) -> Function:
-        wrapper = around(step, "optimizer", _begin_step, _end_update, _time_closure)
+        wrapper = around(step, "optimizer", _begin_update, _end_update, OPTIMIZER, _time_closure)
         vars(wrapper).update(vars(step))
         return wrapper
 

@@ -49,7 +49,13 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'traceml' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"traceml.{_HOMES[name]}"), name)
+        try:
+            home = import_module(f"traceml.{_HOMES[name]}")
+        except ModuleNotFoundError as error:
+            if error.name != "torch":
+                raise
+            raise import_module("traceml.errors").missing_extra("torch", "torch") from None
+        value = globals()[name] = getattr(home, name)
         return value
 
     def __dir__() -> list[str]:

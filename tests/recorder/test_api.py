@@ -1,6 +1,8 @@
 """The functions that a script calls."""
 
 import gc
+import subprocess
+import sys
 import weakref
 
 import numpy as np
@@ -171,6 +173,7 @@ def test_mistakes_inside_the_loop_are_pointed_out_once_and_raise_nothing(record,
         ({"phases": ["input"]}, 'is for mode="selective"'),
         ({"tags": ["a"]}, "must be a dict"),
         ({"run_dir": 3}, "must be a path"),
+        ({"run_dir": "s3://bucket/run"}, "is a URL"),
         ({"run_dir": __file__}, "is a file"),
     ],
 )
@@ -178,6 +181,26 @@ def test_init_refuses_bad_arguments(options, message, tmp_path):
     with pytest.raises(traceml.TraceMLError, match=message):
         traceml.init(**options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("decorator", [traceml.trace_step, traceml.phase])
+def test_a_decorator_without_brackets_does_not_skip_the_function_in_silence(decorator):
+    with pytest.raises(traceml.TraceMLError, match="brackets"):
+        decorator(lambda x: x)(X)
+
+
+def test_recording_without_torch_names_the_extra():
+    script = "import sys, traceml; sys.modules['torch'] = None; traceml.init()"
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert 'pip install ".[torch]"' in ended.stderr
+
+
+def test_run_dir_may_start_with_a_tilde(monkeypatch, job, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    traceml.init(run_dir="~/run")
+    update(*job, X)
+    traceml.finish()
+    assert Recorded(tmp_path / "home" / "run").column("step") == [0]
 
 
 def test_a_second_init_adds_tags_and_changes_nothing_else(record, job, capsys, tmp_path):

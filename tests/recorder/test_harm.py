@@ -1,6 +1,7 @@
 """Recording changes nothing about the job."""
 
 import copy
+import dataclasses
 import inspect
 import io
 import pickle
@@ -29,7 +30,7 @@ from tests.recorder.jobs import (
     spend,
     update,
 )
-from traceml.recorder import batches, warning
+from traceml.recorder import batches, loop, warning
 
 
 @pytest.fixture
@@ -173,6 +174,21 @@ def test_a_step_that_raises_gets_its_own_row_and_the_exception_is_unchanged(reco
     assert run.ranks[0]["state"] == "completed"
 
 
+@pytest.mark.parametrize("where", ["input", "forward"])
+def test_an_exception_that_is_frozen_is_unchanged_too(record, job, where):
+    @dataclasses.dataclass(frozen=True)
+    class Diverged(Exception):
+        step: int
+
+    def diverge(*args):
+        raise Diverged(3)
+
+    job[0].register_forward_pre_hook(diverge)
+    batches = loader(1, collate_fn=diverge if where == "input" else None)
+    with record(), pytest.raises(Diverged):
+        traceml.trace_step()(lambda: job[0](next(iter(batches))))()
+
+
 @pytest.mark.parametrize("marked", [False, True])
 def test_running_out_of_memory_is_recorded_with_its_step_and_phase(record, job, marked):
     def allocate(module, args):
@@ -249,7 +265,16 @@ def test_an_exception_from_the_jobs_signal_handler_gets_through_our_code(monkeyp
         signal.signal(signal.SIGUSR1, previous)
 
 
-@pytest.mark.parametrize("broken", ["fetching", "forwarding", "backward", "end_step"])
+@pytest.mark.parametrize(
+    "broken",
+    [
+        (loop.Loop, "begin_usual"),
+        (loop.Loop, "end_usual"),
+        (batches.Batches, "forwarding"),
+        (batches.Batches, "backward"),
+        (batches.Batches, "end_step"),
+    ],
+)
 def test_a_bug_of_ours_costs_one_warning_and_training_goes_on(monkeypatch, capfd, job, broken):
     monkeypatch.setattr(warning, "_warned", set())
     traceml.init(run_dir="run")
@@ -259,7 +284,7 @@ def test_a_bug_of_ours_costs_one_warning_and_training_goes_on(monkeypatch, capfd
             update(*job, x + 1)
         weights.append(job[0].linear.weight.sum().item())
         if index == 1:
-            monkeypatch.setattr(batches.Batches, broken, None)
+            monkeypatch.setattr(*broken, None)
     traceml.finish()
     assert len(set(weights)) == 5
     assert capfd.readouterr().err.count("traceml:") == 1

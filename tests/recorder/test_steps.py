@@ -238,14 +238,12 @@ def test_a_framework_ends_steps_and_counts_nothing_twice(record, job):
         for number, x in enumerate(loader(2), start=100):
             update(*job, x)
             job[1].step()
-            evaluating = recording.begin_phase("eval")
-            for held_out in loader(2):
-                job[0](held_out)
-            recording.begin_phase("checkpoint")  # never ended
-            torch.save({}, "state.pt")
-            spend(3)
-            recording.end_phase(evaluating)
-            recording.end_phase(evaluating)
+            with traceml.phase("eval"):
+                for held_out in loader(2):
+                    job[0](held_out)
+                traceml.phase("checkpoint").__enter__()  # never ended
+                torch.save({}, "state.pt")
+                spend(3)
             recording.end_step(global_step=number)
         recording.release_steps()
     assert run.times == [STEP | {"optimizer": 10, "eval": 24, "checkpoint": 3}] * 2
