@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from statistics import median, median_low
 
-from traceml.analyzer.diff import details, gates, phases, sentences, timing
+from traceml.analyzer.diff import details, gates, pace, phases, sentences, timing
 from traceml.analyzer.diff.peer import SOURCE as PEER
 from traceml.analyzer.diff.result import (
     SCHEMA_VERSION,
@@ -17,8 +17,8 @@ from traceml.analyzer.diff.result import (
     Throughput,
     Verdict,
 )
-from traceml.analyzer.diff.timing import LEAST_STEPS, Runs, Work
-from traceml.analyzer.diff.window import measure, shared_window
+from traceml.analyzer.diff.timing import LEAST_STEPS, Work
+from traceml.analyzer.diff.window import Runs, mean_ms, measure, shared_window
 from traceml.analyzer.render.plain import plural
 from traceml.analyzer.result import Summary
 from traceml.errors import TraceMLError
@@ -72,6 +72,13 @@ def compare_summaries(base: Experiment, head: Experiment, limits: Limits) -> Com
             obstacle = obstacle or "The steps that the runs share took no time in one of them."
     floor = timing.default_floor(old, new) if limits.noise_floor is None else limits.noise_floor
     interval, assumed = (None, "") if obstacle else timing.change_interval(old, new, floor)
+    if interval and not by_throughput and (level := pace.levelled(old, new)):
+        assumed = sentences.levelling(level[2], mean_ms(old), mean_ms(new))
+        old, new, _ = level
+        low, high = timing.change_interval(old, new, floor)[0]
+        # The far end, which a gate needs to pass, assumes nothing.
+        grew = mean_ms(new) > mean_ms(old)
+        interval = (low, max(high, interval[1])) if grew else (min(low, interval[0]), high)
     step = _step_change(before, after, old, new, interval, floor)
     throughput = _throughput(step, work)
 
@@ -80,7 +87,7 @@ def compare_summaries(base: Experiment, head: Experiment, limits: Limits) -> Com
     verdict: Verdict = "INCONCLUSIVE"
     reason, steps = obstacle, min((run.steps for run in (*old, *new)), default=0)
     if judged:
-        verdict, reason = timing.judge(judged, steps)
+        verdict, reason = timing.judge(judged, steps, limits.noise_floor or 0.0)
         notes[:0] = sentences.evidence(old, new, floor), assumed
     if work and by_throughput:
         notes.insert(0, sentences.unlike_work(work))
@@ -109,8 +116,11 @@ def compare_summaries(base: Experiment, head: Experiment, limits: Limits) -> Com
     checks = []
     if limits.fail_above is not None:
         what = f"Time per {work.unit[:-1]}" if work and by_throughput else "Step time"
-        few = reason if steps < timing.LEAST_STEPS_FOR_NO_CHANGE else ""
-        checks.append(gates.time_gate(limits.fail_above, judged, what, obstacle or few or doubt))
+        change = None if step.change_pct is None else (100 + step.change_pct) / work_ratio - 100
+        # Runs too noisy for a verdict still pass a limit that is above all of their interval.
+        roomy = judged and judged[1] <= limits.fail_above
+        unsure = "" if roomy and steps >= timing.LEAST_STEPS_FOR_NO_CHANGE else reason
+        checks.append(gates.time_gate(limits.fail_above, change, judged, what, unsure or doubt))
     if limits.fail_memory_above is not None:
         checks.append(gates.memory_gate(limits.fail_memory_above, memory, doubt))
 
@@ -187,8 +197,8 @@ def _step_change(
     interval: Interval | None,
     floor: float,
 ) -> StepChange:
-    base_ms = timing.mean_ms(old) if old else _typical(before).step_time.mean_ms
-    head_ms = timing.mean_ms(new) if new else _typical(after).step_time.mean_ms
+    base_ms = mean_ms(old) if old else _typical(before).step_time.mean_ms
+    head_ms = mean_ms(new) if new else _typical(after).step_time.mean_ms
     return StepChange(
         base_ms=base_ms,
         head_ms=head_ms,

@@ -1,7 +1,8 @@
 """Limits for CI.
 
-A gate fails when the whole interval is above its limit, and passes when none of it is. Anything
-else is undecided, and so is a pass that rests on too little or on a broken run.
+A gate fails when the whole interval is above its limit, and passes when the measured change is
+clearly below it. Anything else is undecided, and so is a pass that rests on too little or on a
+broken run.
 """
 
 from collections.abc import Sequence
@@ -11,11 +12,25 @@ from traceml.analyzer.render.plain import size
 
 # A worker's private memory is small and depends on when it is sampled, so percentages mislead.
 _WORKERS_SLACK_BYTES = 64 * 2**20
+# A pass needs the limit to lie this far from the measured change to the top of its interval: about
+# one standard error. Asking for all the way would stop most like runs on a shared CPU.
+_PASS_MARGIN = 0.5
 
 
-def time_gate(limit: float, interval: Interval | None, what: str, doubt: str) -> Gate:
+def _passes(limit: float, change: float, high: float) -> bool:
+    return round(change + _PASS_MARGIN * (high - change), 2) <= limit
+
+
+def _within(limit: float, high: float) -> str:
+    hidden = f", though noise could hide up to {high:+.1f}%" if round(high, 1) > limit else ""
+    return f"within the limit of {limit:g}%{hidden}."
+
+
+def time_gate(
+    limit: float, change: float | None, interval: Interval | None, what: str, doubt: str
+) -> Gate:
     """`doubt` says why the runs cannot support a pass, and is empty if they can."""
-    if interval is None:
+    if change is None or interval is None:
         return Gate("time", limit, "undecided", doubt)
     low, high = interval
     span = f"{what} changed by {low:+.1f}% to {high:+.1f}%"
@@ -23,13 +38,15 @@ def time_gate(limit: float, interval: Interval | None, what: str, doubt: str) ->
         return Gate("time", limit, "failed", f"{span}, above the limit of {limit:g}%.")
     if doubt:
         return Gate("time", limit, "undecided", doubt)
-    if high > limit:
+    if not _passes(limit, change, high):
         why = (
             f"{span}, on both sides of the limit of {limit:g}%. "
             "Record repeats of each side, raise the limit, or lower --noise-floor."
         )
         return Gate("time", limit, "undecided", why)
-    return Gate("time", limit, "passed", f"{span}, within the limit of {limit:g}%.")
+    return Gate(
+        "time", limit, "passed", f"{what} changed by {change:+.1f}%, {_within(limit, high)}"
+    )
 
 
 def memory_gate(limit: float, memory: dict[str, MemoryChange], doubt: str) -> Gate:
@@ -54,10 +71,10 @@ def memory_gate(limit: float, memory: dict[str, MemoryChange], doubt: str) -> Ga
         return Gate("memory", limit, "failed", f"{surest}, above the limit of {limit:g}%.")
     if doubt:
         return Gate("memory", limit, "undecided", doubt)
-    if high > limit:
+    if not all(_passes(limit, each.change_pct, each.interval_pct[1]) for each in judged.values()):
         why = f"{largest}, which is within noise of the limit of {limit:g}%."
         return Gate("memory", limit, "undecided", why)
-    return Gate("memory", limit, "passed", f"{largest}, within the limit of {limit:g}%.")
+    return Gate("memory", limit, "passed", f"{largest}, {_within(limit, high)}")
 
 
 def exit_code(gates: Sequence[Gate]) -> int:

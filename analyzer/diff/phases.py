@@ -5,7 +5,7 @@ from statistics import fmean, median
 
 from traceml.analyzer.diff.peer import SOURCE as PEER
 from traceml.analyzer.diff.result import PhaseChange, Tails
-from traceml.analyzer.diff.timing import Runs, mean_ms
+from traceml.analyzer.diff.window import Runs, mean_ms
 from traceml.analyzer.result import PhaseTime, StepTime
 from traceml.trace.schema import PHASES
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from traceml.analyzer.diff.peer import SOURCE as PEER
 from traceml.analyzer.diff.result import PhaseChange, StepChange, Throughput
-from traceml.analyzer.diff.timing import Runs, Work
-from traceml.analyzer.diff.window import Window, extent
+from traceml.analyzer.diff.timing import Work
+from traceml.analyzer.diff.window import Runs, Window, extent
 from traceml.analyzer.render.plain import duration, plural
 from traceml.analyzer.render.wording import rate
 from traceml.analyzer.result import Summary
@@ -20,7 +20,7 @@ _CLIPPED_SHARE = 0.1
 
 def how_much(step: StepChange, throughput: Throughput | None) -> str:
     """`throughput` is given when it is what the verdict judges."""
-    if step.base_ms is None or step.head_ms is None:
+    if not (step.base_ms and step.head_ms):
         return ""
     times = f"from {duration(step.base_ms)} to {duration(step.head_ms)}"
     if throughput is None:
@@ -161,3 +161,11 @@ def unlike_measures(base: Summary, head: Summary) -> list[str]:
 
 def unlike_clocks(base: Summary, head: Summary) -> bool:
     return {base.run.clock, head.run.clock} == {"host", "device"}
+
+
+def levelling(phase: str, base_ms: float, head_ms: float) -> str:
+    return (
+        f"The machine's speed varied between runs, and only {phase} left its proportion to the "
+        "other phases. So those are taken to be unchanged, and the means are scaled to one speed. "
+        f"As measured, a step went from {duration(base_ms)} to {duration(head_ms)}."
+    )

@@ -7,13 +7,13 @@ from statistics import fmean
 from typing import Literal
 
 from traceml.analyzer.diff import noise
+from traceml.analyzer.diff.pace import MATERIAL_SHARE, PLAIN_ERRORS, machine_pace, without_pace_ms
 from traceml.analyzer.diff.result import Interval, Verdict
-from traceml.analyzer.diff.window import Measured
+from traceml.analyzer.diff.window import Runs, mean_ms
 from traceml.analyzer.render.plain import plural
 from traceml.analyzer.result import Summary
 from traceml.trace.schema import PHASES
 
-Runs = Sequence[Measured]
 Unit = Literal["samples", "tokens"]
 
 # Fewer steps have no usable spread. A profiler's usual window is just above this.
@@ -33,12 +33,6 @@ _SAME_WORK = 0.02
 # Phases that the program schedules. A machine's bad luck does not double them.
 _SCHEDULED = ("checkpoint", "eval", "compile")
 _SCHEDULED_FACTOR = 2.0
-# A smaller share of the step is mostly jitter.
-_MATERIAL_SHARE = 0.02
-# Neighbours and frequency scaling move a CPU's speed by up to this factor from run to run.
-_MOST_PACE = 1.1
-# Every phase is tested, so one must be twice its 95% error from zero: about one chance in 500.
-_PLAIN_ERRORS = 2.0
 # What traceml-ai's step time may leave out.
 _BETWEEN_STEPS = ("checkpoint", "eval", "gc", "other")
 
@@ -83,10 +77,6 @@ def work_per_step(base: Sequence[Summary], head: Sequence[Summary]) -> Work | No
     return None
 
 
-def mean_ms(runs: Runs, timing: str = "wall") -> float:
-    return fmean(run.times.get(timing, 0.0) for run in runs)
-
-
 def default_floor(base: Runs, head: Runs) -> float:
     if len(base) > 1 and len(head) > 1:
         return FLOOR_REPEATS_PCT
@@ -105,11 +95,11 @@ def change_interval(base: Runs, head: Runs, floor_pct: float) -> tuple[Interval,
         half_width = _from_steps(base, head)
         if len(repeats := max(base_means, head_means, key=len)) > 1:
             half_width = max(half_width, noise.one_more_run(repeats))
-        pace = _machine_pace(base, head)
-        ratios.append(ratios[0] / pace)
+        pace = machine_pace(base, head)
+        ratios.append(without_pace_ms(base, head, pace) / mean_ms(base))
         if abs(math.log(pace)) > math.log1p(FLOOR_ONE_RUN_PCT / 100):
             note = (
-                f"Every compute phase moved the same way by {abs(pace - 1):.0%} or more, as when a "
+                f"Every compute phase moved the same way by about {abs(pace - 1):.0%}, as when a "
                 "CPU is shared or throttled. The interval allows for that; repeats settle it."
             )
     if bool(base[0].slices) != bool(head[0].slices):
@@ -120,22 +110,6 @@ def change_interval(base: Runs, head: Runs, floor_pct: float) -> tuple[Interval,
     if repeated and len(ratios) == 1:
         return _narrowed((low, high), base, head, floor_pct)
     return (low, high), note if low <= 0 <= high else ""
-
-
-def _machine_pace(base: Runs, head: Runs) -> float:
-    """The factor by which all compute on a CPU moved together, which may be the machine's doing."""
-    runs = (*base, *head)
-    if any(run.summary.run.clock != "host" or run.summary.run.source == "table" for run in runs):
-        return 1.0
-    ratios = [
-        mean_ms(head, phase) / mean_ms(base, phase)
-        for phase in ("forward", "backward", "optimizer")
-        if min(mean_ms(side, phase) / mean_ms(side) for side in (base, head)) > _MATERIAL_SHARE
-    ]
-    if len(ratios) < 2 or min(ratios) <= 1 <= max(ratios):
-        return 1.0
-    least = min(ratios, key=lambda ratio: abs(math.log(ratio)))
-    return min(max(least, 1 / _MOST_PACE), _MOST_PACE)
 
 
 def _narrowed(whole: Interval, base: Runs, head: Runs, floor_pct: float) -> tuple[Interval, str]:
@@ -156,7 +130,7 @@ def _narrowed(whole: Interval, base: Runs, head: Runs, floor_pct: float) -> tupl
 
     known = [phase for phase in PHASES if all(phase in run.times for run in (*base, *head))]
     changes = {phase: change([phase]) for phase in known}
-    plain = [name for name, (delta, error) in changes.items() if abs(delta) > _PLAIN_ERRORS * error]
+    plain = [name for name, (delta, error) in changes.items() if abs(delta) > PLAIN_ERRORS * error]
     # Whatever may have given the time back counts too, on much less evidence.
     against = [
         name
@@ -170,7 +144,7 @@ def _narrowed(whole: Interval, base: Runs, head: Runs, floor_pct: float) -> tupl
     # The other phases are only taken to be level, so half of the measured change is left to them.
     near = min(sign * delta - error, abs(measured) / 2) - floor_pct
     low, high = whole
-    if near < max(100 * _MATERIAL_SHARE / 2, low if sign > 0 else -high):
+    if near < max(100 * MATERIAL_SHARE / 2, low if sign > 0 else -high):
         return whole, ""
     note = (
         f"The change in {' and '.join(plain)} is far beyond noise, and the other phases are taken "
@@ -179,7 +153,7 @@ def _narrowed(whole: Interval, base: Runs, head: Runs, floor_pct: float) -> tupl
     return ((near, high) if sign > 0 else (low, -near)), note
 
 
-def judge(interval: Interval, steps: int) -> tuple[Verdict, str]:
+def judge(interval: Interval, steps: int, chosen_floor_pct: float) -> tuple[Verdict, str]:
     """The verdict on an interval for time per unit of work and, if INCONCLUSIVE, the reason."""
     low, high = interval
     if low > 0:
@@ -191,7 +165,10 @@ def judge(interval: Interval, steps: int) -> tuple[Verdict, str]:
             f"Only {plural(steps, 'step')} can be compared, which is too few to rule out a change. "
             f"Record at least {LEAST_STEPS_FOR_NO_CHANGE} after warm-up."
         )
-    if max(high, 100 * -low / (100 + low)) > WIDEST_NO_CHANGE_PCT:
+    # A floor that the user chose is no sign of noisy data. It widens the interval, and lets a
+    # change of its own size pass.
+    widest = (1 + WIDEST_NO_CHANGE_PCT / 100) * (1 + chosen_floor_pct / 100) ** 2
+    if max(1 + high / 100, 100 / (100 + low)) > widest:
         return "INCONCLUSIVE", (
             "The runs are too noisy to tell a large change from none. "
             "Record more steps, or a folder of repeats for each side."

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
+from statistics import fmean
 
 from traceml.analyzer.result import Summary
 
@@ -25,6 +26,13 @@ class Measured:
     @property
     def wall_ms(self) -> float:
         return self.times["wall"]
+
+
+Runs = Sequence[Measured]
+
+
+def mean_ms(runs: Runs, timing: str = "wall") -> float:
+    return fmean(run.times.get(timing, 0.0) for run in runs)
 
 
 def extent(summary: Summary) -> Window:

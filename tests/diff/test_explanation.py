@@ -145,4 +145,4 @@ def test_the_users_text_neither_breaks_the_layout_nor_reaches_the_terminal():
     assert r"| tag.x | yyy" in markdown
     assert r"| a\|b \<b\>" in markdown
     assert "<b>" not in markdown
-    assert "\x1b[1;38;5;160mREGRESSION" in render(comparison, "text", colour=True)
+    assert "\x1b[1;38;5;203mREGRESSION" in render(comparison, "text", colour=True)

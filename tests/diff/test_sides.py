@@ -131,7 +131,7 @@ def test_the_command_writes_every_format_before_a_gate_fails(runs, tmp_path):
 
 
 def test_a_gate_that_cannot_decide_exits_3_with_the_reason(runs):
-    done = cli("diff", runs / "base.json", runs / "base.json", "--fail-above", 1, code=3)
+    done = cli("diff", runs / "base.json", runs / "base.json", "--fail-above", 0.5, code=3)
     assert "could not decide" in done.stderr
     assert "--noise-floor" in done.stderr
 
@@ -195,3 +195,10 @@ def test_traceml_ai_summaries_are_sides(shared_data, tmp_path):
     ours = build_run(tmp_path / "run", input=0.1, forward=2.9, backward=4.8, optimizer=1.5, other=4)
     assert traceml.diff(healthy, ours)["verdict"] == "INCONCLUSIVE"
     assert traceml.diff(slow, ours)["verdict"] == "IMPROVEMENT"
+
+
+def test_a_table_whose_steps_took_no_time_is_inconclusive(tmp_path):
+    table = tmp_path / "zero.csv"
+    table.write_text("step,wall_ms\n" + "".join(f"{step},0\n" for step in range(30)))
+    result = traceml.diff(table, table, fail_above=5)
+    assert (result["verdict"], result["gates"][0]["outcome"]) == ("INCONCLUSIVE", "undecided")

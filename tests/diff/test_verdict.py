@@ -97,13 +97,17 @@ def test_the_noise_floor_decides_how_small_a_change_is_called():
     assert diff(base, head).verdict == "NO CHANGE"
     assert diff(base, head, noise_floor=0.5).verdict == "REGRESSION"
     assert diff(base, summary(forward=40), noise_floor=12).verdict == "NO CHANGE"
+    assert diff(base, summary(forward=60), noise_floor=50).verdict == "NO CHANGE"
 
 
 def test_one_cpu_run_that_is_evenly_slower_may_be_the_machine():
     result = diff(summary(run=CPU), summary(seed=1, pace=1.07, run=CPU), fail_above=5)
     assert (result.verdict, exit_code(result.gates)) == ("NO CHANGE", 3)
     assert any("shared or throttled" in note for note in result.notes)
-    assert diff(summary(run=CPU), summary(seed=1, pace=1.2, run=CPU)).verdict == "REGRESSION"
+    assert diff(summary(run=CPU), summary(seed=1, pace=1.5, run=CPU)).verdict == "INCONCLUSIVE"
+    larger = summary(seed=1, forward=39, backward=78, optimizer=9, run=CPU)
+    assert diff(summary(run=CPU), larger).verdict == "REGRESSION"
+    assert diff(summary(run=CPU), summary(seed=1, pace=2.5, run=CPU)).verdict == "REGRESSION"
     assert diff(summary(run=CPU), summary(seed=1, input=8, run=CPU)).verdict == "REGRESSION"
     assert diff(summary(), summary(seed=1, pace=1.07)).verdict == "REGRESSION"
 
@@ -144,6 +148,11 @@ def test_runs_too_noisy_to_tell_are_inconclusive():
     result = diff(summary(30, noise=0.8), summary(30, seed=1, noise=0.8))
     assert result.verdict == "INCONCLUSIVE"
     assert "too noisy" in result.why
+    sides, high = (
+        (summary(30, noise=0.8), summary(30, seed=1, noise=0.8)),
+        result.step_time.interval_pct[1],
+    )
+    assert [exit_code(diff(*sides, fail_above=high + by).gates) for by in (-1, 1)] == [3, 0]
 
 
 def test_repeats_show_a_change_that_one_run_each_cannot():
@@ -166,6 +175,18 @@ def test_a_change_in_one_phase_shows_through_a_noisy_machine():
     assert exit_code(result.gates) == 3
     moved = repeats(spread=0.06, seed=3, pace=1.01, optimizer=14, forward=24)
     assert diff(base, moved).verdict not in CHANGED
+
+
+def test_cpu_repeats_are_scaled_to_one_speed_when_only_one_phase_left_its_proportion():
+    base = repeats(spread=0.15, seed=3, run=CPU)
+    result = diff(base, repeats(spread=0.15, seed=3, pace=0.9, forward=38, run=CPU), fail_above=12)
+    assert (result.verdict, result.cause) == ("REGRESSION", "forward")
+    assert result.step_time.change_pct == pytest.approx(8, abs=1)
+    assert any("As measured" in note for note in result.notes)
+    assert exit_code(result.gates) == 3
+    for unlike in ({"pace": 0.9}, {"forward": 38, "backward": 52}):
+        head = repeats(spread=0.15, seed=3, run=CPU, **unlike)
+        assert diff(base, head).verdict not in CHANGED
 
 
 def test_one_run_is_held_against_the_spread_of_the_repeats():
@@ -207,6 +228,18 @@ def test_more_ranks_need_a_known_amount_of_work():
 @pytest.mark.parametrize(("input_ms", "code"), [(1, 0), (5, 0), (11, 3), (16, 1)])
 def test_the_gate_fails_or_passes_only_beyond_noise(input_ms, code):
     assert exit_code(diff(summary(), summary(seed=1, input=input_ms), fail_above=10).gates) == code
+
+
+def test_a_pass_needs_half_the_noise_to_spare_and_says_what_the_rest_could_hide():
+    run = summary(memory=memory(500))
+    assert exit_code(diff(run, run, fail_above=1, fail_memory_above=1).gates) == 0
+    base, head = summary(noise=0.25), summary(seed=1, noise=0.25, input=6)
+    step = diff(base, head).step_time
+    change, high = step.change_pct, step.interval_pct[1]
+    (gate,) = diff(base, head, fail_above=change + 0.8 * (high - change)).gates
+    assert gate.outcome == "passed"
+    assert f"could hide up to {high:+.1f}%" in gate.why
+    assert exit_code(diff(base, head, fail_above=change + 0.4 * (high - change)).gates) == 3
 
 
 @pytest.mark.parametrize("broken", [{"state": "failed"}, {"state": "killed"}, {"complete": False}])

@@ -49,7 +49,7 @@ def diff(
     comparison = compare(base, head, steps=steps, limits=limits)
     emit_report(lambda name, colour: render(comparison, name, colour), format, outputs)
     for gate in comparison.diff.gates:
-        if gate.outcome != "passed":
-            outcome = "failed" if gate.outcome == "failed" else "could not decide"
+        if outputs or gate.outcome != "passed":
+            outcome = "could not decide" if gate.outcome == "undecided" else gate.outcome
             print(printable(f"The {gate.measure} gate {outcome}. {gate.why}"), file=sys.stderr)
     raise typer.Exit(exit_code(comparison.diff.gates))
