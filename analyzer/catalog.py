@@ -13,7 +13,7 @@ import msgspec
 from traceml.analyzer.analysis import Analysis, analyze
 from traceml.analyzer.diff import compare
 from traceml.analyzer.diff.result import Comparison
-from traceml.analyzer.feed import RECENT_STEPS, pause_after
+from traceml.analyzer.feed import RECENT_STEPS, has_journals, pause_after
 from traceml.analyzer.folder import is_run
 from traceml.analyzer.result import Summary
 from traceml.errors import TraceMLError
@@ -106,7 +106,9 @@ class Catalog:
     def _is_stale(self, run: Path) -> bool:
         if (entry := self._entries.get(run)) is None:
             return True
-        return time.monotonic() >= entry.due if entry.live else _changed_ns(run) != entry.changed_ns
+        if entry.live and time.monotonic() >= entry.due:
+            return True
+        return not (entry.live and has_journals(run)) and _changed_ns(run) != entry.changed_ns
 
     def _read(self, run: Path, *, stored_will_do: bool) -> None:
         began, changed_ns = time.process_time(), _changed_ns(run)
@@ -117,10 +119,11 @@ class Catalog:
             entry = Entry(analysis.summary if analysis else summary, analysis)
         except (TraceMLError, OSError) as error:
             entry = Entry(problem=str(error))
-        self._entries.pop(run, None)
+        first = self._entries.pop(run, None) is None
         # Running runs share one budget, so ten of them cost no more than one.
         sharing = 1 + sum(other.live for other in self._entries.values())
-        cpu_s = _ANALYSIS_WEIGHT * (time.process_time() - began)
+        # A first reading pays for imports and for whole journals, which says nothing of the next.
+        cpu_s = 0.0 if first else _ANALYSIS_WEIGHT * (time.process_time() - began)
         due = time.monotonic() + pause_after(sharing * cpu_s)
         self._entries[run] = replace(entry, changed_ns=changed_ns, due=due)
         whole = [path for path, kept in self._entries.items() if kept.analysis and not kept.live]
@@ -157,7 +160,7 @@ def _stored_summary(run: Path, changed_ns: int) -> Summary | None:
 
 def _analyze(run: Path) -> Analysis:
     """The recent steps of a run that is still going, and all of one that has ended."""
-    if any(run.glob(f"{JOURNAL_DIR}/*")):
+    if has_journals(run):
         recent = analyze(str(run), last=RECENT_STEPS)
         if recent.summary.run.state == "running":
             return recent

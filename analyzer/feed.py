@@ -12,12 +12,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from traceml.analyzer.result import Summary
 from traceml.errors import TraceMLError
+from traceml.trace.layout import JOURNAL_DIR
 
 if TYPE_CHECKING:
     from traceml.analyzer.diagnoses.thresholds import Thresholds
@@ -30,6 +32,7 @@ _LEAST_PAUSE_S = 1.0
 # Someone is waiting for the first refreshes that have steps, so those come without the rest.
 _PROMPT_REFRESHES, _PROMPT_FOR_S = 3, 20.0
 _SPARKLINE_POINTS = 40
+_PARENT = "_TRACEML_VIEW_PARENT"
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,13 @@ class Update:
 def pause_after(cpu_s: float) -> float:
     """How long to rest after a refresh that cost `cpu_s`."""
     return max(_LEAST_PAUSE_S, cpu_s / _CPU_SHARE)
+
+
+def has_journals(path: str | Path) -> bool:
+    """Whether a run on this machine is not sealed yet. A live view can afford to ask often."""
+    with suppress(OSError):
+        return any(not name.startswith(".") for name in os.listdir(Path(path, JOURNAL_DIR)))
+    return False
 
 
 def refresh(path: str, thresholds: "Thresholds | None" = None) -> Update:
@@ -63,22 +73,28 @@ def updates(path: str, thresholds: "Thresholds | None" = None) -> Iterator[Updat
     """Refresh for ever, resting in between for as long as the cost demands."""
     prompt, prompt_until = _PROMPT_REFRESHES, time.monotonic() + _PROMPT_FOR_S
     while True:
-        began = time.process_time()
+        began, unsealed = time.process_time(), has_journals(path)
         update = refresh(path, thresholds)
         yield update
         rest_s = pause_after(time.process_time() - began)
         prompt -= update.newest_step is not None
         if prompt > 0 and time.monotonic() < prompt_until:
             rest_s = _LEAST_PAUSE_S
-        time.sleep(rest_s)
+        until = time.monotonic() + rest_s
+        # The end of the run is shown at once.
+        while (left_s := until - time.monotonic()) > 0:
+            time.sleep(min(left_s, _LEAST_PAUSE_S))
+            if unsealed and not has_journals(path):
+                break
 
 
 @contextmanager
 def child(module: str, *args: object, **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
     """Run a module of the analyzer, which calls `end_with_parent`, until the block ends."""
+    settings = {"TRACEML_DISABLED": "1", "POLARS_MAX_THREADS": "1", _PARENT: str(os.getpid())}
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", module, *map(str, args)],
-        env=os.environ | {"TRACEML_DISABLED": "1", "POLARS_MAX_THREADS": "1"},
+        env=os.environ | settings,
         stdin=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         start_new_session=True,  # Ctrl-C is meant for the job
@@ -94,8 +110,8 @@ def child(module: str, *args: object, **options: Any) -> Iterator["subprocess.Po
 
 
 def end_with_parent() -> None:
-    """Exit once the parent is gone, even if it was killed."""
-    parent = os.getppid()
+    """Exit once the parent is gone, even if it was killed before we had started."""
+    parent = int(os.environ[_PARENT])
 
     def watch() -> None:
         while os.getppid() == parent:

@@ -54,7 +54,9 @@ def terminal(tmp_path_factory):
     if shutil.which("tmux") is None:
         pytest.skip("no tmux on PATH")
     folder = tmp_path_factory.mktemp("tmux")
-    tmux = ["tmux", "-u", "-f", "/dev/null", "-S", str(folder / "socket")]
+    # However long a slow machine lets a job print, its first lines must still be there.
+    (folder / "tmux.conf").write_text("set -g history-limit 100000\n")
+    tmux = ["tmux", "-u", "-f", str(folder / "tmux.conf"), "-S", str(folder / "socket")]
     settings = environment(LANG="C.UTF-8", LC_ALL="C.UTF-8", NO_COLOR="", HISTFILE="/dev/null")
     shell = f"env PS1='ready> ' PATH='{settings['PATH']}' bash --norc --noprofile"
     start = ["new-session", "-d", "-x", "100", "-y", "30", "-c", str(folder), shell]

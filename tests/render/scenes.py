@@ -12,7 +12,7 @@ HOSTILE = "<img src=x onerror=window.hit=1></script>[bold red]x[/]|`*_\x1b[2J\u2
 SPELLED = HOSTILE.replace("\x1b", r"\x1b").replace("\u202e", r"\u202e")
 
 # Spends most of each step on input, until a file called "stop" appears. It stands still for as
-# long as there is one called "pause".
+# long as there is one called "pause", and says so with one called "paused".
 JOB = """
 import itertools, os, sys, time
 import traceml
@@ -23,6 +23,7 @@ for step in itertools.count():
         with traceml.phase("input"):
             time.sleep(0.05)
             while os.path.exists("pause"):
+                open("paused", "w").close()
                 time.sleep(0.05)
         with traceml.phase("forward"):
             pass

@@ -132,3 +132,18 @@ def test_beside_a_job_it_moves_off_a_busy_port_and_ends_with_the_job(tmp_path, c
         assert "neighbour" not in listing
     with pytest.raises(ConnectionError):
         ask(port, "/")
+
+
+def test_run_in_dashboard_mode_serves_the_job_while_it_trains(tmp_path):
+    command = [sys.executable, "-m", "traceml", "run", "--mode=dashboard", write_job(tmp_path)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=environment(), cwd=tmp_path, **pipes) as launcher:
+        try:
+            line = next(line for line in launcher.stderr if "dashboard at" in line)
+            port = int(re.search(r"http://localhost:(\d+)", line)[1])
+            assert "job-" in eventually(lambda: "running" in (text := ask(port, "/")[1]) and text)
+        finally:
+            (tmp_path / "stop").touch()
+        card = launcher.communicate()
+    assert launcher.returncode == 0
+    assert "completed" in "".join(card)

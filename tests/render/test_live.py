@@ -60,15 +60,20 @@ def test_the_panel_stays_below_the_jobs_lines_and_garbles_none(terminal):
 def test_a_tqdm_bar_survives_resizes_and_ctrl_z_without_colour(terminal):
     write_job(terminal.folder, BAR)
     terminal.type("NO_COLOR=1 traceml run job.py")
-    terminal.wait_for("INPUT-BOUND", "training: ", "line 1 is whole")
+    terminal.wait_for("INPUT-BOUND", "training: ")
+    eventually(lambda: "line 1 is whole" in terminal.everything())
     assert "\x1b[" not in terminal.screen("-e")
     for columns, rows in ((70, 24), (120, 40)):
         # With the job still, no line races the panel's answer to the resize.
+        (terminal.folder / "paused").unlink(missing_ok=True)
         (terminal.folder / "pause").touch()
+        eventually((terminal.folder / "paused").exists)
         eventually(lambda: still(terminal))
         terminal.do("resize-window", "-x", str(columns), "-y", str(rows))
         eventually(lambda: not terminal.scrolls_whole_screen(), terminal.everything)
+        before = terminal.screen()
         (terminal.folder / "pause").unlink()
+        eventually(lambda before=before: terminal.screen() != before)
         assert terminal.wait_for("─ TraceML", "training: ").count("─ TraceML") == 1
     assert terminal.everything().count("training: ") <= 1
     assert terminal.everything().count("─ TraceML") <= 1
@@ -130,6 +135,17 @@ def test_refreshes_rest_in_proportion_to_their_cost_and_read_only_recent_steps(t
     assert all(cost / feed.pause_after(cost) < 0.05 for cost in (0.001, 0.2, 30))
     update = feed.refresh(str(build_run(tmp_path, 5000)))
     assert (update.newest_step, update.summary.step_time.steps) == (4999, feed.RECENT_STEPS)
+
+
+def test_the_end_of_a_run_cuts_a_long_rest_short(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(feed, "_PROMPT_REFRESHES", 0)
+    monkeypatch.setattr(feed, "_CPU_SHARE", 1e-9)
+    eventually(lambda: feed.has_journals(tmp_path / "run"))
+    updates = feed.updates(str(tmp_path / "run"))
+    assert next(updates).summary.run.state == "running"
+    (tmp_path / "stop").touch()
+    job.wait()
+    assert next(updates).summary.run.state == "completed"
 
 
 def test_the_analyzing_process_ends_with_a_parent_that_is_killed(tmp_path):

@@ -19,8 +19,11 @@ print(sorted({"duckdb", "polars"} & sys.modules.keys()))
 traceml.finish()
 """
 WAIT_FOR_THE_END = """
-import psutil
-while any("traceml.analyzer.feed" in " ".join(x.cmdline()) for x in psutil.Process().children()):
+import os, psutil
+while any(
+    x.info["ppid"] == os.getpid() and "traceml.analyzer.feed" in (x.info["cmdline"] or ())
+    for x in psutil.process_iter(["ppid", "cmdline"])
+):
     time.sleep(0.2)
 """
 
@@ -40,7 +43,7 @@ def test_the_example_notebook_records_several_runs_and_shows_them(tmp_path):
     assert "INPUT-BOUND" in html_of(watched)
     assert "recent steps" in html_of(watched)
     # The analysis stayed out of the process that trains.
-    assert [output.text for output in watched.outputs if output.output_type == "stream"] == ["[]\n"]
+    assert "".join(x.text for x in watched.outputs if x.output_type == "stream") == "[]\n"
     code = {x.source.splitlines()[-1]: x for x in notebook.cells if x.cell_type == "code"}
     assert "slow: completed, 80 steps" in html_of(code["slow"])
     assert "INPUT-BOUND" in html_of(code["slow"])
