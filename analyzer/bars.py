@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from traceml.analyzer.render.wording import shown_phases
 from traceml.analyzer.result import Summary
 
 if TYPE_CHECKING:
@@ -24,8 +25,7 @@ class Bar:
 
 
 def phase_bars(summary: Summary) -> list[Bar]:
-    phases = summary.step_time.phases.items()
-    return [Bar(name, time.mean_ms, 0, time.share) for name, time in phases if time.max_ms > 0]
+    return [Bar(name, time.mean_ms, 0, time.share) for name, time in shown_phases(summary).items()]
 
 
 def waterfall(diff: "Diff") -> list[Bar]:

@@ -88,8 +88,9 @@ def rate(value: float) -> str:
 
 
 def shown_phases(summary: Summary) -> dict[str, PhaseTime]:
-    """The phases that occurred."""
-    return {name: time for name, time in summary.step_time.phases.items() if time.max_ms > 0}
+    """The phases that occurred, but for any that would print as no time at all."""
+    phases = summary.step_time.phases.items()
+    return {name: time for name, time in phases if round(time.mean_ms, 2) or round(time.share, 3)}
 
 
 def user_phases(summary: Summary) -> list[tuple[str, float]]:
