@@ -117,6 +117,8 @@ def _death(states: list[RankState], dead: list[RankState]) -> Finding:
         advice = "If nobody killed it, look for the OOM killer in dmesg and in the scheduler's log."
     elif number is not None:
         advice = "Run with PYTHONFAULTHANDLER=1 to see where native code failed."
+    if first.exit_code is None and first.state == "killed":
+        advice += " A copy made while the job ran looks the same."
     beat = first.heartbeat
     if beat is None or beat.step is None:
         return _finding(None, sentences(f"{who} {how}."), advice, ranks, None, None)

@@ -99,6 +99,12 @@ class Evidence:
         """Such as "40.0 ms of a 100 ms step (40%)"."""
         return f"{duration(ms)} of a {duration(self.wall_ms)} step ({percent(ms / self.wall_ms)})"
 
+    def part_in(self, phase: str, ms: float) -> str:
+        """Like `part`, for a finding that may have only some of its phase."""
+        if ms >= limits.WHOLE_PHASE * self.mean[phase]:
+            return self.part(ms)
+        return f"{self.part(self.mean[phase])}, of which {duration(ms)} counts here"
+
     def loss(
         self, status: str, cause: str | None, ms: float, why: str, advice: str, **fields: Any
     ) -> Finding:

@@ -145,6 +145,7 @@ def _lag_of(
         ahead < limits.PERSISTENT_SHARE * (ahead + behind)
         or slow_ms - usual_ms < limits.TOGETHER_SHARE * ms
         or (lead >= ms / 2).sum() < limits.MIN_LATE_STEPS
+        or _by_chance(steps["ms"], ms)
     ):
         return None
     follows = _follows(cells)
@@ -176,6 +177,15 @@ def _lag_of(
         steps["step"][start + 1] if late else None,
         period,
     )
+
+
+def _by_chance(leads: pl.Series, mean_ms: float) -> bool:
+    """Whether ranks that take turns at being slow could be this far ahead in so few steps."""
+    ms = pl.col("ms")
+    lead = ms.clip(lower_bound=0)
+    contested = -ms.min() >= limits.CONTESTED * (lead**2).sum() / lead.sum()
+    unsure = mean_ms < limits.LAG_ERRORS * ms.std() / pl.len().sqrt()
+    return bool(leads.to_frame("ms").select(contested & unsure).item())
 
 
 def _largest(run: Evidence, grown: dict[str, float]) -> tuple[str, str | None]:

@@ -89,7 +89,7 @@ def _fetches(run: Evidence, ms: float, crowding_ms: float, stalls: Stalls | None
     advice = _advice(run, workers, computing)
     cause: str | None = "recurring_stalls"
     if stalls is None:
-        cause, what = "slow_fetch", f"Waiting for the next batch takes {run.part(ms)}."
+        cause, what = "slow_fetch", f"Waiting for the next batch takes {run.part_in('input', ms)}."
     elif stalls.period:
         what = f"Every {stalls.period:,} steps, a fetch stalls for {duration(stalls.mean_ms)}."
         if stalls.period == workers:

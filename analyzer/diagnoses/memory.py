@@ -50,14 +50,17 @@ def memory_creep(run: Evidence) -> Iterator[Finding]:
     }
     for cause, (rows, column) in sources.items():
         by_step = rows is cells
-        if leaks := _leaks(rows, column, by_step):
+        receiving = cause == "process" and run.setting("loader.num_workers")
+        settling = receiving and run.steps < limits.RECEIVING_STEPS
+        least_bytes = limits.RECEIVING_GROWTH_BYTES if settling else limits.MIN_GROWTH_BYTES
+        if leaks := _leaks(rows, column, by_step, least_bytes):
             yield _creep(run, cause, column, leaks, by_step)
 
 
-def _leaks(rows: pl.DataFrame, column: str, by_step: bool) -> list[_Leak]:
+def _leaks(rows: pl.DataFrame, column: str, by_step: bool, least_bytes: int) -> list[_Leak]:
     least = limits.MIN_MEMORY_STEPS if by_step else limits.MIN_MEMORY_SAMPLES
     values = rows[column]
-    if values.count() < least or values.max() - values.min() < limits.MIN_GROWTH_BYTES:  # type: ignore[operator]
+    if values.count() < least or values.max() - values.min() < least_bytes:  # type: ignore[operator]
         return []
     at, used, keys = pl.col("step" if by_step else "time_s"), pl.col(column), ("attempt", "rank")
     count = pl.len().over(keys)
@@ -71,11 +74,16 @@ def _leaks(rows: pl.DataFrame, column: str, by_step: bool) -> list[_Leak]:
         .group_by(keys, maintain_order=True)
         .agg("at", "low", "high")
     )
-    return [leak for row in blocks.rows() if (leak := _leak(*row))]
+    return [leak for row in blocks.rows() if (leak := _leak(least_bytes, *row))]
 
 
 def _leak(
-    attempt: int, rank: int, at: list[float], lows: list[float], highs: list[float]
+    least_bytes: int,
+    attempt: int,
+    rank: int,
+    at: list[float],
+    lows: list[float],
+    highs: list[float],
 ) -> _Leak | None:
     # The last reading may be from after the loop, when the job had let go of what it kept.
     if lows[-1] < lows[-2] - limits.MIN_GROWTH_BYTES:
@@ -84,7 +92,7 @@ def _leak(
     kept = list(accumulate(reversed(lows), min))[::-1]
     start = int(limits.MEMORY_SETTLING * (len(kept) - 1))
     growth = kept[-1] - kept[start]
-    if growth < max(limits.MIN_GROWTH_BYTES, limits.MIN_GROWTH_SHARE * kept[start]):
+    if growth < max(least_bytes, limits.MIN_GROWTH_SHARE * kept[start]):
         return None
     if (
         highs[-1] - max(highs[: len(highs) // 2]) < growth / 4

@@ -11,11 +11,13 @@ MIN_CHOSEN_STEPS = 3
 LONG_STEPS_MS = 60_000
 # A line is named when it holds this much of a phase's stack samples.
 LOCATION_SHARE = 0.3
+# A finding that costs less of its phase than this says so, or it would contradict the table.
+WHOLE_PHASE = 0.95
 
 # A CPU's speed wanders with its neighbours and its clock, and a short run does not average it out.
 WANDER_RUN_MS = 120_000
 # So there, all compute together must grow by this much over time, or between ranks...
-WANDER_OVER_TIME = 0.70
+WANDER_OVER_TIME = 0.80
 WANDER_BETWEEN_RANKS = 0.45
 # ...unless one phase grew this much more than the rest, and this many times as much.
 WANDER_ONE_PHASE = 0.30
@@ -42,6 +44,10 @@ PERIOD_AGREEMENT = 0.6
 # Stragglers. The same ranks hold this much of the lag, and are slow at the same time.
 PERSISTENT_SHARE = 0.8
 TOGETHER_SHARE = 0.6
+# Where the others sometimes lead by this much of the usual lag, a few steps can favour one side by
+# chance. The lag then has to be this many standard errors.
+CONTESTED = 1 / 3
+LAG_ERRORS = 3.0
 # Slow in fewer steps than this is no habit.
 MIN_LATE_STEPS = 3
 # The slowest of many equal ranks is this far above their mean from jitter alone.
@@ -103,6 +109,10 @@ IDLE_CORE = 0.7
 # Memory. A heap that fragments grows by this much before it settles, and more in a large process.
 MIN_GROWTH_BYTES = 24 * 2**20
 MIN_GROWTH_SHARE = 0.01
+# PyTorch tracks the last 128 tensors that came from workers, which fragments the heap for some 64
+# steps. In a run too short to show that ending, the process has to grow by more.
+RECEIVING_STEPS = 96
+RECEIVING_GROWTH_BYTES = 80 * 2**20
 # It takes this many steps, or system samples, to see a trend.
 MIN_MEMORY_STEPS, MIN_MEMORY_SAMPLES = 16, 4
 # A leak rises this many times, never by more than this much of its growth: that is one allocation.

@@ -82,7 +82,7 @@ def user_code(run: Evidence, budget: Budget) -> Iterator[Finding]:
     if not run.matters(ms - stalls.hiccup_ms(run) / run.steps):
         return
     budget.take(ms, "other")
-    what = f"Code outside the loader, the model and the optimizer takes {run.part(ms)}"
+    what = f"Code outside the loader, the model and the optimizer takes {run.part_in('other', ms)}"
     recurring = 2 * stalls.total_ms > ms * len(run.data.detail)
     what += f"{_rhythm(run, stalls)}." if recurring else "."
     location = run.location("other")
@@ -96,7 +96,10 @@ def user_code(run: Evidence, budget: Budget) -> Iterator[Finding]:
         cause, what = None, f"No measured phase explains {run.part(ms)}."
         advice = "Measure the wait for input too. It may be that, logging, or saving."
     elif not location:
-        advice = 'Find it by wrapping parts of the loop in traceml.phase("name").'
+        advice = (
+            'Find it by wrapping parts of the loop in traceml.phase("name"). A loss that is a '
+            'plain function counts here, unless you wrap it in traceml.phase("forward").'
+        )
     yield run.loss(
         "WAIT-HEAVY",
         cause,

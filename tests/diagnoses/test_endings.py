@@ -93,6 +93,10 @@ def test_a_kill_is_a_crash_unless_it_was_a_request_to_stop(ended, code, crashed)
     assert found.said == ("CRASH" if crashed else "COMPUTE-BOUND", "backward")
 
 
+def test_an_end_that_no_launcher_saw_may_be_a_copy(diagnosed):
+    assert "A copy made while" in diagnosed(info={"state": "killed"}).verdict.next
+
+
 def failed(kind, message, phase, step=50):
     failure = Failure(kind, message, step, phase, f"train.py:9 in {phase}")
     return seen(phase, 0, state="failed", failure=failure)

@@ -56,6 +56,7 @@ def test_three_kinds_of_waiting_for_input_are_three_findings(diagnosed):
         ("recurring_stalls", 10),
     ]
     assert "persistent_workers=True" in found.verdict.next
+    assert "counts here" in found.findings[1].why
     total_s = found.summary.step_time.phases["input"].mean_ms * 0.399
     assert sum(finding.lost_s for finding in found.findings) == pytest.approx(total_s)
 

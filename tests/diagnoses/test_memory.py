@@ -84,3 +84,13 @@ def test_allocator_retries_are_pressure(diagnosed):
     plan = {"gpu_peak_bytes": 60 * GIB, "environment": {"gpu.total_bytes": 80 * GIB}}
     assert not diagnosed(gpu_alloc_retries=1, **plan).warnings
     assert "expandable_segments" in diagnosed(gpu_alloc_retries=40, **plan).verdict.next
+
+
+@pytest.mark.parametrize(("mib", "workers", "leaks"), [(1, 0, True), (1, 2, False), (3, 2, True)])
+def test_the_first_batches_from_workers_may_swell_the_heap(diagnosed, mib, workers, leaks):
+    found = diagnosed(
+        60,
+        rss_bytes=lambda step, rank: (300 + mib * step) * MIB,
+        environment={"loader.num_workers": workers},
+    )
+    assert found.warnings == [("MEMORY CREEP", "process")] * leaks

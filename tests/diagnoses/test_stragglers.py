@@ -65,6 +65,14 @@ def test_the_line_that_only_the_slow_rank_spends_time_on_is_named(diagnosed):
     assert verdict.location == "a.py:9 in extra"
 
 
+def test_a_rank_that_is_last_more_often_in_a_few_steps_is_not_blamed(diagnosed):
+    def forward(step, rank):
+        return np.where(rank == (step % 4 > 0), np.where(rank == 1, 110, 90), 30)
+
+    assert diagnosed(12, 2, info=TABLE, forward=forward).said == ("COMPUTE STRAGGLER", "rotating")
+    assert diagnosed(200, 2, info=TABLE, forward=forward).verdict.ranks == (1,)
+
+
 def test_a_slow_stage_can_only_be_rebalanced(diagnosed):
     found = diagnosed(
         60,
