@@ -3,6 +3,8 @@
 import os
 import time
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from traceml.analyzer.aggregates import RankState
 from traceml.analyzer.folder import is_url
@@ -14,6 +16,7 @@ from traceml.trace.layout import JOURNAL_DIR, Heartbeat, LaunchInfo, RankInfo, S
 _FRESH_S = 30.0
 # How long a journal must stay the same to show that nothing writes to it.
 _STILL_S = 1.2
+_COPY_NOTE = "This is a copy of a run that is still going, so it ends where it was copied."
 
 
 def rank_states(store: Store) -> tuple[RankState, ...]:
@@ -42,6 +45,8 @@ def _state(store: Store, info: RankInfo, beat: Heartbeat | None, journal: Span |
         silent_s = max(0.0, (until_us - beat.time_us) / 1e6)
     if state == "running" and journal and (still_s := _still_s(store, journal)) is not None:
         silent_s = min(silent_s or 0.0, max(0.0, still_s))  # its host's clock may be behind ours
+        if silent_s > _STILL_S and _writes_elsewhere(store, info):
+            info, silent_s = replace(info, notes=(*info.notes, _COPY_NOTE)), None
     return RankState(info, state, beat, silent_s, launch.exit_code if launch else None)
 
 
@@ -59,6 +64,20 @@ def _alive(
         return True
     # Its host's clock may be wrong, or it may be in a container where process ids differ.
     return journal is not None and _grows(store, journal)
+
+
+def _writes_elsewhere(store: Store, info: RankInfo) -> bool:
+    """Whether a live rank of this host has its journal in another folder than this one."""
+    import psutil
+
+    from traceml.trace.liveness import runs_here
+
+    try:
+        files = psutil.Process(info.pid).open_files() if runs_here(info) else []
+    except psutil.Error:
+        return False
+    folders = {Path(file.path).parent for file in files if file.path.endswith(".journal")}
+    return bool(folders) and Path(store.folder.address(JOURNAL_DIR)).resolve() not in folders
 
 
 def _still_s(store: Store, journal: Span) -> float | None:

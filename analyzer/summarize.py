@@ -69,7 +69,7 @@ def step_time(aggregates: Aggregates, diagnosis: Finding) -> StepTime:
         user_phases_ms=dict(aggregates.user_phases.head(50).rows()),
         samples_per_s=_rate(series, "samples"),
         tokens_per_s=_rate(series, "tokens"),
-        slowest=_slowest(series, phases),
+        slowest=_slowest(series, measured),
         drift=_drift(series),
         blocks=_blocks(series, measured),
     )
@@ -95,13 +95,14 @@ def _rate(series: pl.DataFrame, unit: str) -> float | None:
     return float(work) / seconds if seconds else None
 
 
-def _slowest(series: pl.DataFrame, phases: dict[str, PhaseTime]) -> tuple[SlowStep, ...]:
+def _slowest(series: pl.DataFrame, phases: Sequence[str]) -> tuple[SlowStep, ...]:
     top = series.top_k(_SLOWEST, by=["wall_max_ms", "attempt", "step"], reverse=[False, True, True])
+    # Ranks that waited for a slow one are no cause, so only the shortest wait counts.
+    columns = {p: "sync_min_ms" if p == "sync" else f"{p}_max_ms" for p in phases}
+    usual = {p: series[column].quantile(0.5) or 0.0 for p, column in columns.items()}
     slowest = []
     for row in top.sort(-pl.col("wall_max_ms"), "attempt", "step").iter_rows(named=True):
-        # Ranks that waited for a slow one are no cause, so only the shortest wait counts.
-        times = {p: row["sync_min_ms" if p == "sync" else f"{p}_max_ms"] for p in phases}
-        excess = {p: ms - phases[p].p50_ms for p, ms in times.items() if ms is not None}
+        excess = {p: row[c] - usual[p] for p, c in columns.items() if row[c] is not None}
         phase = max((p for p in excess if excess[p] > 0), key=excess.__getitem__, default=None)
         step = (row["attempt"], row["slowest_step"], row["wall_max_ms"])
         slowest.append(SlowStep(*step, phase, excess[phase] if phase else None))

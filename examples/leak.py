@@ -20,12 +20,13 @@ def main():
     torch.manual_seed(0)
     loader = DataLoader([torch.randn(512, 512)] * args.steps, batch_size=None)
     model = nn.Sequential(nn.Linear(512, 256), nn.GELU(), nn.Linear(256, 512))
+    criterion = nn.MSELoss()
     optimizer = torch.optim.AdamW(model.parameters())
 
     history = []
     for batch in loader:
         predictions = model(batch)
-        loss = nn.functional.mse_loss(predictions, batch)
+        loss = criterion(predictions, batch)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
