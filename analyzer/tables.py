@@ -50,9 +50,9 @@ def _select_rows(columns: Mapping[str, str], rows: Sequence[Mapping[str, object]
 
 def _glob(path: str) -> str:
     """A pattern that matches `path`, since DuckDB takes every path for one."""
-    escaped = re.sub(r"([*?\[])", r"[\1]", path)
-    # It splits a pattern at backslashes on every system.
-    return escaped if escaped == path or os.sep == "\\" else escaped.replace("\\", "?")
+    if os.sep != "\\" and "\\" in path:
+        return path  # it would split a pattern there, and falls back to the literal path
+    return re.sub(r"([*?\[])", r"[\1]", path)
 
 
 def file_list(store: Store, segments: Sequence[Segment]) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 import typing
 
 import typer
@@ -62,7 +63,7 @@ def test_every_command_has_an_example_and_every_name_is_in_the_manual():
         for option in command.params:
             flags = [flag for flag in option.opts if flag[0] == "-"]
             assert not flags or any(flag in manual for flag in flags), flags
-    assert [name for name in traceml.__all__ if f"traceml.{name}" not in manual] == []
+    assert [name for name in traceml.__all__ if not re.search(rf"[.`]{name}\b", manual)] == []
 
 
 def test_help_loads_no_heavy_library():

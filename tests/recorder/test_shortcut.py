@@ -71,22 +71,29 @@ def test_any_loop_has_the_same_rows_without_the_shortcut(monkeypatch, record, ma
     assert any("eval" in times for times in with_it[0])
 
 
-def test_an_ordinary_step_runs_few_functions_of_ours(record):
-    model, criterion, batches = Net(), nn.MSELoss(), endless(2)
-    optimizer = Descent(model)
-    called = set()
+def test_an_ordinary_step_runs_under_half_as_many_functions_of_ours(record, monkeypatch):
+    def functions(run):
+        model, criterion, batches = Net(), nn.MSELoss(), endless(2)
+        optimizer = Descent(model)
+        called = set()
 
-    def note(frame, event, argument):
-        name = frame.f_globals.get("__name__", "")
-        if event == "call" and name.startswith("traceml") and "pauses" not in name:
-            called.add(frame.f_code.co_qualname)
+        def note(frame, event, argument):
+            name = frame.f_globals.get("__name__", "")
+            if event == "call" and name.startswith("traceml") and "pauses" not in name:
+                called.add(frame.f_code.co_qualname)
 
-    with record():
-        for step in range(6):
-            sys.setprofile(note if step == 5 else None)
-            (x,) = next(batches)
-            with traceml.trace_step(model):
-                criterion(model(x), x).backward()
-                optimizer.step()
-        sys.setprofile(None)
-    assert 0 < len(called) <= 13, called
+        with record(run):
+            for step in range(6):
+                sys.setprofile(note if step == 5 else None)
+                (x,) = next(batches)
+                with traceml.trace_step(model):
+                    criterion(model(x), x).backward()
+                    optimizer.step()
+            sys.setprofile(None)
+        return called
+
+    # A ratio, because hooks outlive a recording and so the count depends on what ran before.
+    with_it = functions("with")
+    monkeypatch.setattr(Loop, "begin_usual", lambda *args: None)
+    without = functions("without")
+    assert 0 < 2 * len(with_it) < len(without), (with_it, without)
