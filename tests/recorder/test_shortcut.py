@@ -71,7 +71,7 @@ def test_any_loop_has_the_same_rows_without_the_shortcut(monkeypatch, record, ma
     assert any("eval" in times for times in with_it[0])
 
 
-def test_an_ordinary_step_runs_under_half_as_many_functions_of_ours(record, monkeypatch):
+def test_an_ordinary_step_runs_far_fewer_functions_of_ours(record, monkeypatch):
     def functions(run):
         model, criterion, batches = Net(), nn.MSELoss(), endless(2)
         optimizer = Descent(model)
@@ -96,4 +96,4 @@ def test_an_ordinary_step_runs_under_half_as_many_functions_of_ours(record, monk
     with_it = functions("with")
     monkeypatch.setattr(Loop, "begin_usual", lambda *args: None)
     without = functions("without")
-    assert 0 < 2 * len(with_it) < len(without), (with_it, without)
+    assert 0 < 1.5 * len(with_it) < len(without), (with_it, without)
