@@ -133,8 +133,17 @@ def test_loaders_keep_their_types_and_attributes(record, job):
 
 
 def test_inner_layers_run_none_of_our_code(record):
+    # A class of its own: one that was ever an outermost module in this process stays hooked.
+    class Scale(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(4))
+
+        def forward(self, x):
+            return x * self.weight
+
     def our_calls(depth):
-        model = nn.Sequential(*[nn.GroupNorm(1, 4) for _ in range(depth)])
+        model = nn.Sequential(*[Scale() for _ in range(depth)])
         optimizer = Descent(model)
         calls = []
 
