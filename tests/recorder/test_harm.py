@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import inspect
 import io
+import os
 import pickle
 import random
 import signal
@@ -18,6 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import traceml
+from tests.processes import ROOT, python
 from tests.recorder.jobs import (
     COMPUTE,
     STEP,
@@ -132,7 +134,13 @@ def test_loaders_keep_their_types_and_attributes(record, job):
     assert run.times == [STEP] * 2
 
 
-def test_inner_layers_run_none_of_our_code(record):
+def test_inner_layers_run_none_of_our_code(record, request):
+    # Hooks outlive a recording, and earlier tests can leave one on every module.
+    if not os.environ.get("FRESH_PROCESS"):
+        done = python("-m", "pytest", request.node.nodeid, cwd=ROOT, env={"FRESH_PROCESS": 1})
+        assert "1 passed" in done.stdout
+        return
+
     # A class of its own: one that was ever an outermost module in this process stays hooked.
     class Scale(nn.Module):
         def __init__(self):
