@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from traceml.trace.layout import Heartbeat, RankInfo
+from traceml.format.layout import Heartbeat, RankInfo
 
 if TYPE_CHECKING:
     import polars as pl

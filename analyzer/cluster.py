@@ -20,7 +20,7 @@ from traceml.analyzer.scan import Rows, reducible
 from traceml.analyzer.steprange import StepRange
 from traceml.analyzer.tables import OpenRun
 from traceml.errors import TraceMLError, missing_extra
-from traceml.trace.segments import ROW_GROUP_ROWS
+from traceml.format.segments import ROW_GROUP_ROWS
 
 _CONNECT_S = 10.0
 

@@ -9,7 +9,7 @@ from traceml.analyzer.held import Held
 from traceml.analyzer.queries import STACK_ROWS, Results
 from traceml.analyzer.states import last_launch, missing_ranks
 from traceml.analyzer.tables import OpenRun
-from traceml.trace.schema import TIMINGS
+from traceml.format.schema import TIMINGS
 
 _Parts = Sequence[dict[str, Held]]
 

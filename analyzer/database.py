@@ -15,7 +15,7 @@ from traceml.analyzer.steprange import StepRange
 from traceml.analyzer.store import Store, open_store
 from traceml.analyzer.tables import OpenRun, literal, select_segments
 from traceml.errors import TraceMLError
-from traceml.trace.schema import TABLES
+from traceml.format.schema import TABLES
 
 # A live run's files can be merged away under a query, which is then simply tried again.
 _TRIES = 4

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol, cast
 
 from traceml.errors import TraceMLError, missing_extra
-from traceml.trace.layout import JOURNAL_DIR, LAUNCHES_DIR, RANKS_DIR, Span
+from traceml.format.layout import JOURNAL_DIR, LAUNCHES_DIR, RANKS_DIR, Span
 
 _URL = re.compile(r"[a-zA-Z][\w+.-]+(://|::\w)")
 _RUN_FILE = re.compile(rf"({RANKS_DIR}|{LAUNCHES_DIR})/.+\.json|steps/imported-\d+\.parquet")

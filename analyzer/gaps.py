@@ -7,7 +7,7 @@ from traceml.analyzer.render.plain import plural, printable, rank_list
 from traceml.analyzer.states import last_attempt, missing_ranks
 from traceml.analyzer.store import Store
 from traceml.analyzer.tables import IMPORTED, OpenRun
-from traceml.trace.layout import JOURNAL_DIR
+from traceml.format.layout import JOURNAL_DIR
 
 _NAMED_FILES = 5
 _COUNTS = ("attempt", "rank", "rows", "last_step")

@@ -13,7 +13,7 @@ from traceml.analyzer.reduce import reduce_steps
 from traceml.analyzer.scan import Rows
 from traceml.analyzer.steprange import StepRange
 from traceml.analyzer.tables import OpenRun
-from traceml.trace.schema import TABLES
+from traceml.format.schema import TABLES
 
 STACK_ROWS = 50_000
 _SYSTEM_ROWS = 100_000

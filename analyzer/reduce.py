@@ -12,7 +12,7 @@ import duckdb
 from traceml.analyzer.held import Held, together
 from traceml.analyzer.plan import SERIES_ROWS, Plan
 from traceml.analyzer.scan import Rows
-from traceml.trace.schema import PHASES, TIMINGS
+from traceml.format.schema import PHASES, TIMINGS
 
 # How far a percentile of a run with more than CELL_ROWS rows may be from the exact one.
 PERCENTILE_ERROR = 0.002

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from traceml.analyzer.steprange import StepRange
 from traceml.analyzer.tables import SQL_TYPES, OpenRun, file_list, literal
-from traceml.trace.schema import TABLES
+from traceml.format.schema import TABLES
 
 # A longer stretch of host times is no backlog: device timing was given up.
 _PENDING_STEPS = 64

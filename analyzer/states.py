@@ -8,9 +8,9 @@ from pathlib import Path
 from traceml.analyzer.aggregates import RankState
 from traceml.analyzer.result import State
 from traceml.analyzer.store import Store
-from traceml.trace import liveness
-from traceml.trace.layout import JOURNAL_DIR, Heartbeat, LaunchInfo, RankInfo
-from traceml.trace.liveness import Key
+from traceml.format import liveness
+from traceml.format.layout import JOURNAL_DIR, Heartbeat, LaunchInfo, RankInfo
+from traceml.format.liveness import Key
 
 # No job is this large. The bound keeps a damaged world size from exhausting memory.
 _MOST_RANKS = 2**20

@@ -22,9 +22,9 @@ from traceml.analyzer.folder import (
     open_folder,
 )
 from traceml.errors import TraceMLError
-from traceml.trace import integrity, liveness
-from traceml.trace.journal import JournalReader
-from traceml.trace.layout import (
+from traceml.format import integrity, liveness
+from traceml.format.journal import JournalReader
+from traceml.format.layout import (
     JOURNAL_DIR,
     LAUNCHES_DIR,
     RANKS_DIR,
@@ -33,7 +33,7 @@ from traceml.trace.layout import (
     Span,
     rank_path,
 )
-from traceml.trace.schema import TABLES
+from traceml.format.schema import TABLES
 
 _IMPORTED = re.compile(r"imported-\d+\.parquet")
 _INFO_BYTES = 2**20  # a hundred times the size of a real one

@@ -25,7 +25,7 @@ from traceml.analyzer.result import (
     Usage,
 )
 from traceml.analyzer.states import last_attempt
-from traceml.trace.schema import PHASES, TIMINGS
+from traceml.format.schema import PHASES, TIMINGS
 
 # Enough for a diff to judge noise and drift from a stored summary alone.
 _BLOCKS = 200

@@ -13,7 +13,7 @@ from traceml.analyzer.aggregates import RankState
 from traceml.analyzer.states import rank_states
 from traceml.analyzer.store import Segment, Store
 from traceml.analyzer.warmup import HEAD_STEPS, HeadStep, first_steady_step
-from traceml.trace.schema import PHASES, TABLES
+from traceml.format.schema import PHASES, TABLES
 
 SQL_TYPES = {
     "int32": "INTEGER",

@@ -22,10 +22,10 @@ from pathlib import Path
 import psutil
 
 from traceml.analyzer.live.feed import feed
+from traceml.format.columns import row_columns
+from traceml.format.layout import Heartbeat, RankInfo
+from traceml.format.schema import PHASES
 from traceml.recorder.rank_files import RankFiles
-from traceml.trace.columns import row_columns
-from traceml.trace.layout import Heartbeat, RankInfo
-from traceml.trace.schema import PHASES
 
 SHARES = {"input": 0.05, "forward": 0.3, "backward": 0.5, "sync": 0.05, "optimizer": 0.1}
 WHERE = "train.py:40 in main"

@@ -27,9 +27,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from traceml.trace.layout import RankInfo, Span, write_info
-from traceml.trace.schema import PHASES, TIMINGS
-from traceml.trace.segments import ROW_GROUP_ROWS, write_segment
+from traceml.format.layout import RankInfo, Span, write_info
+from traceml.format.schema import PHASES, TIMINGS
+from traceml.format.segments import ROW_GROUP_ROWS, write_segment
 
 # Millions of rank-steps -> (ranks, steps)
 SHAPES = {1: [(10, 100_000), (1, 1_000_000)], 10: [(100, 100_000), (1, 10_000_000)]}

@@ -17,9 +17,9 @@ from pathlib import Path
 
 import msgspec
 
+from traceml.format import liveness
+from traceml.format.layout import JOURNAL_DIR, RANKS_DIR, RankInfo, Span, rank_path
 from traceml.recorder.identity import Identity, Job
-from traceml.trace import liveness
-from traceml.trace.layout import JOURNAL_DIR, RANKS_DIR, RankInfo, Span, rank_path
 
 RUNS_FOLDER = "traceml_runs"
 ATTEMPT_CLAIMS = ".attempts"

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 from operator import itemgetter
 from typing import Any
 
+from traceml.format.columns import row_columns
 from traceml.recorder import environment, forks, nvml
 from traceml.recorder.system import System
-from traceml.trace.columns import row_columns
 
 # The first samples come sooner, so that a job of two seconds has a few.
 _FIRST_GAP_S = 0.2

@@ -4,9 +4,9 @@ import signal
 import traceback
 from typing import TYPE_CHECKING, Any
 
+from traceml.format.layout import Failure
 from traceml.recorder.oom import layer_of
 from traceml.recorder.stacks import locate_traceback
-from traceml.trace.layout import Failure
 
 if TYPE_CHECKING:
     from traceml.recorder.deep import Deep

@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from traceml.format.journal import KINDS
+from traceml.format.layout import Failure
 from traceml.recorder.masking import mask, mask_tag
-from traceml.trace.journal import KINDS
-from traceml.trace.layout import Failure
 
 Row = tuple[Any, ...]
 
@@ -37,7 +37,7 @@ class Inbox:
         self._few_steps = 0  # so that the first step takes the long way
 
     def add_step(self, row: Row) -> None:
-        """A finished step. traceml.trace.columns lists its values."""
+        """A finished step. traceml.format.columns lists its values."""
         if len(self._steps) < self._few_steps:
             self._steps.append(row)
             return

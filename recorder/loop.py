@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from traceml.format.layout import Failure
 from traceml.recorder import faults, shortcut
 from traceml.recorder.batches import Batches
 from traceml.recorder.device_steps import DeviceSteps
@@ -35,7 +36,6 @@ from traceml.recorder.timeline import (
 )
 from traceml.recorder.turns import Turns
 from traceml.recorder.warning import warn_once
-from traceml.trace.layout import Failure
 
 if TYPE_CHECKING:
     from traceml.recorder.session import Session

@@ -10,12 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from traceml.errors import TraceMLError
+from traceml.format.layout import RANKS_DIR, RankInfo
+from traceml.format.liveness import process_start_us, read_info
 from traceml.recorder import attempts
 from traceml.recorder.environment import script_path
 from traceml.recorder.identity import Identity, identify, process_group
 from traceml.recorder.rank_files import RankFiles
-from traceml.trace.layout import RANKS_DIR, RankInfo
-from traceml.trace.liveness import process_start_us, read_info
 
 # How long a process that has made no step waits for init_process_group to give it a rank.
 GROUP_WAIT_S = 10.0

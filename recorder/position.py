@@ -4,8 +4,8 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from traceml.trace.layout import Heartbeat
-from traceml.trace.schema import PHASES
+from traceml.format.layout import Heartbeat
+from traceml.format.schema import PHASES
 
 
 class Position(NamedTuple):

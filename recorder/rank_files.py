@@ -10,10 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from traceml.format import liveness
+from traceml.format.journal import JournalReader, encode_heartbeat, encode_rows
+from traceml.format.layout import JOURNAL_DIR, Heartbeat, RankInfo, Span, write_info
 from traceml.recorder import forks
-from traceml.trace import liveness
-from traceml.trace.journal import JournalReader, encode_heartbeat, encode_rows
-from traceml.trace.layout import JOURNAL_DIR, Heartbeat, RankInfo, Span, write_info
 
 # About 15,000 steps, which is what a seal holds in memory. It also bounds what waits for a disk.
 JOURNAL_BYTES = 2**20
@@ -193,7 +193,7 @@ class RankFiles:
         self._retry_at = 0.0
 
     def _seal_oldest(self, pause: Callable[[], None]) -> None:
-        from traceml.trace import compaction
+        from traceml.format import compaction
 
         journal = self._journals[0]
         journal.steps = range(0)  # device rows are too late from here on
@@ -211,7 +211,7 @@ class RankFiles:
             journal.path.unlink(missing_ok=True)
 
     def _merge(self, sealed: int, pause: Callable[[], None]) -> None:
-        from traceml.trace import compaction
+        from traceml.format import compaction
 
         tier = next((tier for tier in TIERS if sealed % tier == 0), 0)
         for table, spans in self._segments.items():

@@ -8,6 +8,8 @@ from pathlib import Path
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, cast
 
+from traceml.format.layout import Failure
+from traceml.format.schema import PHASES
 from traceml.recorder import collectives, exits, fetches, forward, pauses, updates
 from traceml.recorder.device import Device
 from traceml.recorder.identity import group_size
@@ -16,8 +18,6 @@ from traceml.recorder.patches import ALWAYS, hide_from_compiler, listeners
 from traceml.recorder.placement import has_launch_recorded
 from traceml.recorder.timeline import OTHER, SLOTS
 from traceml.recorder.writer import Writer
-from traceml.trace.layout import Failure
-from traceml.trace.schema import PHASES
 
 if TYPE_CHECKING:
     from traceml.recorder.deep import Deep

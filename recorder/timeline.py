@@ -8,8 +8,8 @@ from collections.abc import Callable
 from time import perf_counter_ns
 from typing import TYPE_CHECKING
 
+from traceml.format.schema import PHASES
 from traceml.recorder.patches import hide_from_compiler
-from traceml.trace.schema import PHASES
 
 if TYPE_CHECKING:
     from traceml.recorder.device_steps import DeviceSteps

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from traceml.errors import TraceMLError
+from traceml.format.layout import Failure, Heartbeat, RankInfo
 from traceml.recorder import forks, stacks
 from traceml.recorder.context import Context
 from traceml.recorder.environment import thread_settings
@@ -21,7 +22,6 @@ from traceml.recorder.placement import Placement
 from traceml.recorder.position import Position, heartbeat
 from traceml.recorder.rank_files import RankFiles
 from traceml.recorder.warning import warn_once
-from traceml.trace.layout import Failure, Heartbeat, RankInfo
 
 # Half of the second that a kill may cost. The rest is for a busy host and a slow disk.
 FLUSH_S = 0.5
@@ -49,7 +49,7 @@ class Writer(Inbox):
         super().__init__(self._note_training_thread, self._make_room)
         # Our thread must import nothing: that fails at exit, and a loader worker forked meanwhile
         # would inherit half a module. Processes that never record are spared pyarrow altogether.
-        import_module("traceml.trace.compaction")
+        import_module("traceml.format.compaction")
         forks.install()
         self.source = source
         watch = source == "watch"

@@ -3,9 +3,9 @@
 import numpy as np
 import polars as pl
 
-from traceml.trace.layout import RankInfo, Span, write_info
-from traceml.trace.schema import PHASES
-from traceml.trace.segments import write_segment
+from traceml.format.layout import RankInfo, Span, write_info
+from traceml.format.schema import PHASES
+from traceml.format.segments import write_segment
 
 START_US = 1_700_000_000_000_000
 HEALTHY = {"input": 1.0, "forward": 30.0, "backward": 60.0, "optimizer": 8.0, "other": 1.0}

@@ -8,7 +8,7 @@ import pytest
 
 import traceml
 from tests.processes import ROOT
-from traceml.trace.schema import FORMAT_VERSION, PHASES, TABLES
+from traceml.format.schema import FORMAT_VERSION, PHASES, TABLES
 
 FIXTURES = ROOT / "tests" / "fixtures"
 VERSIONS = range(1, FORMAT_VERSION + 1)

@@ -20,7 +20,7 @@ from traceml.cli.export import ExportFormat
 from traceml.cli.output import ReportFormat
 from traceml.cli.run import View
 from traceml.cli.sql import RowFormat
-from traceml.trace.layout import LaunchInfo, RankInfo
+from traceml.format.layout import LaunchInfo, RankInfo
 
 PINNED = ROOT / "tests" / "public.txt"
 

@@ -15,7 +15,7 @@ from traceml.analyzer.charts.data import Chart, Level, Line, Mark, merge, number
 from traceml.analyzer.charts.ranks import heat_map
 from traceml.analyzer.charts.system import system_charts
 from traceml.analyzer.result import Summary
-from traceml.trace.schema import PHASES
+from traceml.format.schema import PHASES
 
 # Points of the phase chart at each zoom level. The finest takes about 1 MB with every phase.
 _LEVEL_POINTS = (400, 2_000, 10_000)

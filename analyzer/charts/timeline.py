@@ -6,7 +6,7 @@ import polars as pl
 
 from traceml.analyzer.run import Run
 from traceml.errors import TraceMLError
-from traceml.trace.schema import PHASES
+from traceml.format.schema import PHASES
 
 # About 150 MB of JSON, which a browser tab still opens.
 _MOST_ROWS = 200_000

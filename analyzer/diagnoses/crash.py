@@ -11,7 +11,7 @@ from traceml.analyzer.diagnoses.hang import UNEVEN_ADVICE, short_of_batches
 from traceml.analyzer.render.plain import rank_list
 from traceml.analyzer.result import Finding
 from traceml.analyzer.states import last_attempt
-from traceml.trace.layout import Failure
+from traceml.format.layout import Failure
 
 _SQL = (
     "select rank, state, error_type, error_message, coalesce(error_step, open_step) as step, "

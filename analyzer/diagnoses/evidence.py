@@ -14,7 +14,7 @@ from traceml.analyzer.diagnoses.thresholds import Thresholds
 from traceml.analyzer.render.plain import duration, percent
 from traceml.analyzer.result import Finding
 from traceml.analyzer.states import last_attempt
-from traceml.trace.schema import PHASES
+from traceml.format.schema import PHASES
 
 COMPUTE = ("forward", "backward", "optimizer")
 # Work that a job schedules. The rank that does it is no straggler, and its steps are no slowdown.

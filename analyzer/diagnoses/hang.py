@@ -11,8 +11,8 @@ from traceml.analyzer.diagnoses.evidence import COMPUTE, Evidence, phase_name, s
 from traceml.analyzer.render.plain import duration, rank_list
 from traceml.analyzer.result import Finding
 from traceml.analyzer.states import last_attempt
-from traceml.trace.layout import Heartbeat
-from traceml.trace.schema import PHASES
+from traceml.format.layout import Heartbeat
+from traceml.format.schema import PHASES
 
 _SQL = (
     "select rank, state, open_step, open_phase, open_phase_ms, open_location from ranks "

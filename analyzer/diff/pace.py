@@ -10,7 +10,7 @@ from statistics import fmean
 
 from traceml.analyzer.diff import noise
 from traceml.analyzer.diff.window import Measured, Runs, mean_ms
-from traceml.trace.schema import PHASES
+from traceml.format.schema import PHASES
 
 # A smaller share of the step is mostly jitter.
 MATERIAL_SHARE = 0.02

@@ -7,7 +7,7 @@ from traceml.analyzer.diff.peer import SOURCE as PEER
 from traceml.analyzer.diff.result import PhaseChange, Tails, TimeChange
 from traceml.analyzer.diff.window import Runs, mean_ms
 from traceml.analyzer.result import PhaseTime, StepTime
-from traceml.trace.schema import PHASES
+from traceml.format.schema import PHASES
 
 # A phase with less of the change than this is one of several, and not its cause.
 _CAUSE_SHARE = 0.4

@@ -14,7 +14,7 @@ from traceml.analyzer.render.terminal import progress
 from traceml.analyzer.result import Summary
 from traceml.analyzer.steprange import StepRange
 from traceml.errors import TraceMLError
-from traceml.trace.layout import LAUNCHES_DIR, SUMMARY_JSON
+from traceml.format.layout import LAUNCHES_DIR, SUMMARY_JSON
 
 _MOST_NAMED = 5
 

@@ -12,7 +12,7 @@ from traceml.analyzer.diff.result import Interval, Verdict
 from traceml.analyzer.diff.window import Runs, mean_ms
 from traceml.analyzer.render.plain import plural
 from traceml.analyzer.result import Summary
-from traceml.trace.schema import PHASES
+from traceml.format.schema import PHASES
 
 Unit = Literal["samples", "tokens"]
 

@@ -7,7 +7,7 @@ from traceml.analyzer.importers.files import Kind, find_files, kind_of
 from traceml.analyzer.importers.staging import staged
 from traceml.analyzer.render.terminal import progress
 from traceml.errors import TraceMLError
-from traceml.trace.layout import RankInfo, write_info
+from traceml.format.layout import RankInfo, write_info
 
 
 def import_run(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from traceml.errors import TraceMLError
-from traceml.trace.schema import TABLES
+from traceml.format.schema import TABLES
 
 MICROSECONDS = {"ns": 1e-3, "us": 1.0, "ms": 1e3, "s": 1e6}
 # A cumulative clock, read at the end of each step. It stands in for `wall`.

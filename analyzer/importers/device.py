@@ -8,7 +8,7 @@ from traceml.analyzer.importers.events import Role, Rows, Trace
 from traceml.analyzer.importers.host import Host
 from traceml.analyzer.importers.intervals import Intervals, Timeline, Times, distinct, union
 from traceml.analyzer.importers.marks import Steps
-from traceml.trace.schema import PHASES
+from traceml.format.schema import PHASES
 
 DEVICE_ROLES = (Role.KERNEL, Role.COLLECTIVE, Role.UPLOAD, Role.COPY)
 # An idle GPU starts and ends a small kernel within this long of its launch.

@@ -10,7 +10,7 @@ import numpy as np
 from traceml.analyzer.importers.events import Role, Trace
 from traceml.analyzer.importers.intervals import Intervals, Timeline, Times, distinct, union
 from traceml.analyzer.importers.marks import Steps
-from traceml.trace.schema import PHASES
+from traceml.format.schema import PHASES
 
 _OPS = (Role.MODEL_OP, Role.COPY_OP, Role.BOOKKEEPING_OP, Role.OP)
 

@@ -18,8 +18,8 @@ from traceml.analyzer.importers.marks import Steps, find_steps
 from traceml.analyzer.importers.staging import MAX_RANKS, write_rows
 from traceml.analyzer.render.plain import plural
 from traceml.errors import TraceMLError
-from traceml.trace.layout import RankInfo
-from traceml.trace.schema import PHASES
+from traceml.format.layout import RankInfo
+from traceml.format.schema import PHASES
 
 _KERNEL_KINDS = {Role.KERNEL: "compute", Role.COLLECTIVE: "communication"}
 # A float holds no larger count exactly, so such a reading is damage.

@@ -10,9 +10,9 @@ from pathlib import Path
 import polars as pl
 
 from traceml.errors import TraceMLError
-from traceml.trace.integrity import CHECKSUM_KEY, VERSION_KEY, checksum
-from traceml.trace.layout import holds_recorded_data
-from traceml.trace.schema import FORMAT_VERSION, TABLES
+from traceml.format.integrity import CHECKSUM_KEY, VERSION_KEY, checksum
+from traceml.format.layout import holds_recorded_data
+from traceml.format.schema import FORMAT_VERSION, TABLES
 
 # Each rank gets a file, and the largest jobs have about 100,000.
 MAX_RANKS = 250_000
@@ -66,7 +66,7 @@ def write_rows(folder: Path, table: str, number: int, rows: pl.DataFrame) -> Non
     if len(rows) < MANY_ROWS:
         _write_few(path, table, rows)
         return
-    from traceml.trace.segments import ROW_GROUP_ROWS, write_segment
+    from traceml.format.segments import ROW_GROUP_ROWS, write_segment
 
     write_segment(path, table, (part.to_arrow() for part in rows.iter_slices(ROW_GROUP_ROWS)))
 

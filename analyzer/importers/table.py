@@ -18,8 +18,8 @@ from traceml.analyzer.importers.sheets import ROW, Sheet, read_sheets
 from traceml.analyzer.importers.staging import MAX_RANKS, write_rows
 from traceml.analyzer.render.plain import plural
 from traceml.errors import TraceMLError
-from traceml.trace.layout import RankInfo
-from traceml.trace.schema import PHASES
+from traceml.format.layout import RankInfo
+from traceml.format.schema import PHASES
 
 # Phases may pass their step by what rounding explains, up to this share of it.
 _ROUNDING_SHARE = 0.05

@@ -17,8 +17,8 @@ from traceml.analyzer.folder import is_run
 from traceml.analyzer.live.feed import RECENT_STEPS, has_journals, pause_after
 from traceml.analyzer.result import Summary
 from traceml.errors import TraceMLError
-from traceml.trace.layout import JOURNAL_DIR, LAUNCHES_DIR, RANKS_DIR, SUMMARY_JSON
-from traceml.trace.schema import TABLES
+from traceml.format.layout import JOURNAL_DIR, LAUNCHES_DIR, RANKS_DIR, SUMMARY_JSON
+from traceml.format.schema import TABLES
 
 # Deep enough for sweep/config/repeat. The limit on folders keeps a data set from being walked.
 _DEPTH = 3

@@ -16,7 +16,7 @@ import msgspec
 from traceml.analyzer.live.child import child, end_with_parent
 from traceml.analyzer.result import Summary
 from traceml.errors import TraceMLError
-from traceml.trace.layout import JOURNAL_DIR
+from traceml.format.layout import JOURNAL_DIR
 
 if TYPE_CHECKING:
     from traceml.analyzer.diagnoses.thresholds import Thresholds

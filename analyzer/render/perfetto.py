@@ -8,7 +8,7 @@ import msgspec
 
 from traceml.analyzer.charts.timeline import COUNTERS, Timeline
 from traceml.analyzer.render.plain import printable
-from traceml.trace.schema import PHASES
+from traceml.format.schema import PHASES
 
 Event = dict[str, Any]
 

@@ -6,8 +6,8 @@ import pytest
 import traceml
 from tests.build import build_run, step_rows, write_run
 from tests.processes import cli
-from traceml.trace import segments
-from traceml.trace.layout import LaunchInfo, write_info
+from traceml.format import segments
+from traceml.format.layout import LaunchInfo, write_info
 
 
 def refusal(*args):

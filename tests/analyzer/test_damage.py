@@ -8,8 +8,8 @@ import pytest
 import traceml
 from tests.build import build_run, step_rows, write_run
 from traceml.analyzer.analysis import analyze
-from traceml.trace.layout import Span
-from traceml.trace.segments import write_segment
+from traceml.format.layout import Span
+from traceml.format.segments import write_segment
 
 SEGMENT = "steps/a0-r1-0-0.parquet"
 

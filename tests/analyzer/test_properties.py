@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 import traceml
 from tests.build import step_rows, write_run
 from traceml.analyzer.analysis import analyze
-from traceml.trace.layout import Span
-from traceml.trace.schema import PHASES
-from traceml.trace.segments import write_segment
+from traceml.format.layout import Span
+from traceml.format.schema import PHASES
+from traceml.format.segments import write_segment
 
 seeded = settings(max_examples=12, deadline=None, derandomize=True, database=None)
 

@@ -11,8 +11,8 @@ from tests.processes import environment
 from traceml.analyzer.analysis import analyze
 from traceml.analyzer.states import rank_states
 from traceml.analyzer.store import open_store
-from traceml.trace import liveness
-from traceml.trace.layout import JOURNAL_DIR, RankInfo, Span, write_info
+from traceml.format import liveness
+from traceml.format.layout import JOURNAL_DIR, RankInfo, Span, write_info
 
 JOB = """
 import sys, time, traceml

@@ -14,8 +14,8 @@ import traceml
 from tests.build import build_run, step_rows, write_run
 from tests.processes import cli
 from traceml.analyzer.analysis import analyze
-from traceml.trace.layout import Span
-from traceml.trace.segments import write_segment
+from traceml.format.layout import Span
+from traceml.format.segments import write_segment
 
 s3fs = pytest.importorskip("s3fs")
 pytestmark = pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS's `weed`")

@@ -8,7 +8,7 @@ from tests.build import build_run, step_rows, write_run
 from tests.processes import cli, python
 from traceml.analyzer import held, plan, reduce
 from traceml.analyzer.analysis import analyze
-from traceml.trace.layout import Heartbeat, LaunchInfo, write_info
+from traceml.format.layout import Heartbeat, LaunchInfo, write_info
 
 
 def test_figures_are_those_of_the_steady_rows_in_sql(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.build import START_US, step_rows, write_run
 from tests.diagnoses.plans import every
-from traceml.trace.layout import Failure, Heartbeat, LaunchInfo, write_info
+from traceml.format.layout import Failure, Heartbeat, LaunchInfo, write_info
 
 NOW_US = START_US + 100 * 10**6
 

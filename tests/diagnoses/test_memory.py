@@ -6,7 +6,7 @@ import pytest
 
 from tests.build import step_rows, write_run
 from tests.diagnoses.plans import GIB, MIB, samples
-from traceml.trace.layout import RankInfo, write_info
+from traceml.format.layout import RankInfo, write_info
 
 
 def memory(shape):

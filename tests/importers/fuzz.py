@@ -21,7 +21,7 @@ import polars as pl
 
 from tests.importers.sources import AUTOGRAD, NCCL, UPLOAD, Imported, simple_profile, write
 from traceml.errors import TraceMLError
-from traceml.trace.schema import PHASES
+from traceml.format.schema import PHASES
 
 MEMORY_BYTES = 2 * 2**30
 CPU_SECONDS = 20

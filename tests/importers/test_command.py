@@ -3,7 +3,7 @@ import json
 from tests.importers.sources import refusal, simple_profile, write
 from tests.processes import cli
 from traceml.analyzer.importers import import_run
-from traceml.trace.integrity import problem
+from traceml.format.integrity import problem
 
 TABLE = "step,wall_ms\n0,5\n"
 

@@ -8,7 +8,7 @@ import pytest
 import traceml
 from tests.importers.sources import Imported, refusal
 from tests.processes import python
-from traceml.trace.schema import PHASES
+from traceml.format.schema import PHASES
 
 WORKERS_0 = "kineto/resnet50_workers0.pt.trace.json.gz"
 WORKERS_4 = "kineto/resnet50_workers4.pt.trace.json.gz"

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from traceml.trace.schema import PHASES
+from traceml.format.schema import PHASES
 
 
 class Clock:

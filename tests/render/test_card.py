@@ -18,9 +18,9 @@ from traceml.analyzer.render.card import card
 from traceml.analyzer.render.markdown import markdown_report
 from traceml.analyzer.render.palette import PHASE_COLOURS, terminal_code
 from traceml.analyzer.result import QuietRank
-from traceml.trace.layout import RankInfo, Span, write_info
-from traceml.trace.schema import PHASES
-from traceml.trace.segments import write_segment
+from traceml.format.layout import RankInfo, Span, write_info
+from traceml.format.schema import PHASES
+from traceml.format.segments import write_segment
 
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 

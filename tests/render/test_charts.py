@@ -6,7 +6,7 @@ from traceml.analyzer.charts.bars import waterfall
 from traceml.analyzer.charts.steps import charts, overlay, sparkline
 from traceml.analyzer.diff import compare
 from traceml.analyzer.render.html import report_html
-from traceml.trace.schema import PHASES
+from traceml.format.schema import PHASES
 
 
 def drawn(run):

@@ -7,17 +7,17 @@ from contextlib import contextmanager
 
 import polars as pl
 
+from traceml.format.liveness import read_info
+from traceml.format.schema import PHASES
 from traceml.recorder.position import Position
 from traceml.recorder.writer import Writer
-from traceml.trace.liveness import read_info
-from traceml.trace.schema import PHASES
 
 EVERY_PHASE = 2 ** len(PHASES) - 1
 DEADLINE_S = 120
 
 # Each job is a real process, forked from one that has the imports done and no thread running.
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(["pytest", __name__, "traceml.trace.compaction"])
+_PROCESSES.set_forkserver_preload(["pytest", __name__, "traceml.format.compaction"])
 
 
 def step_row(step, *, start_ns=None, watched=EVERY_PHASE, error=False, samples=8, **ns):

@@ -23,8 +23,8 @@ from tests.storage.jobs import (
     until,
     wait,
 )
+from traceml.format.layout import write_info
 from traceml.recorder import identity
-from traceml.trace.layout import write_info
 
 
 def torchrun(rank, world_size=2, **more):

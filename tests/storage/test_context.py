@@ -9,13 +9,13 @@ import pytest
 
 from tests.processes import python
 from tests.storage.jobs import Loop, ranks, run, settings, table, until
+from traceml.format.compaction import read_journal
+from traceml.format.layout import Span
 from traceml.recorder import environment
 from traceml.recorder.cgroup import Cgroup
 from traceml.recorder.procfs import KernelFiles
 from traceml.recorder.system import System
 from traceml.recorder.writer import Writer
-from traceml.trace.compaction import read_journal
-from traceml.trace.layout import Span
 
 GIB = 2**30
 

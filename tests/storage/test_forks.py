@@ -10,8 +10,8 @@ import time
 import pytest
 
 from tests.storage.jobs import DEADLINE_S, Loop, run, until
+from traceml.format import segments
 from traceml.recorder import forks, nvml, rank_files
-from traceml.trace import segments
 
 
 def fork(work):

@@ -9,10 +9,10 @@ import pytest
 
 from tests.storage.jobs import device_row, run, step_row
 from traceml.errors import TraceMLError
-from traceml.trace import journal
-from traceml.trace.journal import JournalReader, encode_heartbeat, encode_rows
-from traceml.trace.layout import Heartbeat, Span
-from traceml.trace.schema import PHASES, TABLES
+from traceml.format import journal
+from traceml.format.journal import JournalReader, encode_heartbeat, encode_rows
+from traceml.format.layout import Heartbeat, Span
+from traceml.format.schema import PHASES, TABLES
 
 BEAT = Heartbeat(5, 3, 10, "input", 10, {"input": 10}, 0, 3, "train.py:1 in f", "train.py:1 in f")
 

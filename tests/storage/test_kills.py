@@ -22,11 +22,11 @@ from tests.storage.jobs import (
     train_until,
     until,
 )
+from traceml.format import integrity, liveness
+from traceml.format.compaction import read_journal
+from traceml.format.layout import Span, write_info
+from traceml.format.seal import seal_run
 from traceml.recorder import rank_files
-from traceml.trace import integrity, liveness
-from traceml.trace.compaction import read_journal
-from traceml.trace.layout import Span, write_info
-from traceml.trace.seal import seal_run
 
 
 @pytest.fixture(autouse=True)
@@ -197,7 +197,7 @@ def test_a_growing_journal_is_alive_even_if_its_process_cannot_be_seen(stuck, mo
         until(lambda: written(run_dir, 0, 0) > before)
 
     monkeypatch.setattr(liveness, "process_start_us", lambda pid: None)
-    monkeypatch.setattr("traceml.trace.seal.time.sleep", wait_for_growth)
+    monkeypatch.setattr("traceml.format.seal.time.sleep", wait_for_growth)
     assert len(seal_run(run_dir).live) == 1
 
 

@@ -7,10 +7,10 @@ import pynvml
 import pytest
 
 from tests.storage.jobs import Loop, ranks, settings, table, until
+from traceml.format.compaction import read_journal
+from traceml.format.layout import Span
 from traceml.recorder.nvml import Gpu
 from traceml.recorder.writer import Writer
-from traceml.trace.compaction import read_journal
-from traceml.trace.layout import Span
 
 
 def board(uuid, percent, **more):

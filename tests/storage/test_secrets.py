@@ -6,8 +6,8 @@ import polars as pl
 import pytest
 
 from tests.storage.jobs import Loop, run, settings
+from traceml.format.layout import Failure
 from traceml.recorder.masking import mask, mask_arguments
-from traceml.trace.layout import Failure
 
 # Built from parts, so that no scanner takes this file for a leak.
 HUB_TOKEN = "hf_" + "abcdefghijklmnopqrstuvwxyzABCDEFGH"

@@ -6,9 +6,9 @@ import weakref
 import pytest
 
 from tests.storage.jobs import Loop, table, until
+from traceml.format.compaction import read_journal
+from traceml.format.layout import Span
 from traceml.recorder import stacks
-from traceml.trace.compaction import read_journal
-from traceml.trace.layout import Span
 
 
 def define(filename, source, module="somewhere"):

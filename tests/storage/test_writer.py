@@ -21,10 +21,10 @@ from tests.storage.jobs import (
     table,
     until,
 )
+from traceml.format.layout import Failure, Heartbeat, RankInfo
+from traceml.format.schema import PHASES, TABLES
 from traceml.recorder import rank_files
 from traceml.recorder.rank_files import RankFiles
-from traceml.trace.layout import Failure, Heartbeat, RankInfo
-from traceml.trace.schema import PHASES, TABLES
 
 BEAT = Heartbeat(0, None, 0, None, 0, {}, 0, 0, None, None)
 
@@ -140,7 +140,7 @@ def test_a_long_merge_holds_up_neither_the_journal_nor_the_exit(tmp_path, monkey
             pause()
             time.sleep(0.01)
 
-    monkeypatch.setattr("traceml.trace.compaction.merge", endless)
+    monkeypatch.setattr("traceml.format.compaction.merge", endless)
     monkeypatch.setattr(rank_files, "JOURNAL_BYTES", 4000)
     loop = Loop(tmp_path)
     until(lambda: loop.steps(100).flush() and merging.is_set())

@@ -66,7 +66,7 @@ def check_outputs(chosen: ReportFormat | None, outputs: list[Path] | None) -> No
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A path to write, which takes the place of `path` only if all goes well."""
-    from traceml.trace.layout import aside, holds_recorded_data
+    from traceml.format.layout import aside, holds_recorded_data
 
     if holds_recorded_data(path):
         raise TraceMLError(f"{path} is among a run's recorded data. Write somewhere else.")

@@ -19,9 +19,9 @@ def seal(run: Annotated[str, typer.Argument(metavar="RUN", help="A run directory
     Example:
       traceml seal sample_traces/healthy
     """
-    from traceml.trace.layout import JOURNAL_DIR, RANKS_DIR
-    from traceml.trace.liveness import REMOTE_SILENCE_S
-    from traceml.trace.seal import seal_run
+    from traceml.format.layout import JOURNAL_DIR, RANKS_DIR
+    from traceml.format.liveness import REMOTE_SILENCE_S
+    from traceml.format.seal import seal_run
 
     if "://" in run:
         raise TraceMLError(f"Cannot seal {run} in place. Copy it to a local folder and seal that.")

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from traceml.format.layout import LaunchInfo, write_info
 from traceml.launcher.processes import ENDING, handling_signals, run_processes, worker_environments
 from traceml.recorder.attempts import default_run_dir
 from traceml.recorder.identity import identify
-from traceml.trace.layout import LaunchInfo, write_info
 
 BOOTSTRAP = Path(__file__).with_name("bootstrap")
 # A file system that takes longer than this over one small file is hung.

@@ -11,7 +11,7 @@ from traceml.analyzer.render.plain import printable
 from traceml.analyzer.render.report import render
 from traceml.analyzer.render.terminal import wants_colour
 from traceml.errors import TraceMLError
-from traceml.trace.layout import (
+from traceml.format.layout import (
     LAUNCHES_DIR,
     RANKS_DIR,
     SUMMARY_JSON,
@@ -19,8 +19,8 @@ from traceml.trace.layout import (
     RankInfo,
     write_text,
 )
-from traceml.trace.liveness import read_info
-from traceml.trace.seal import seal_run
+from traceml.format.liveness import read_info
+from traceml.format.seal import seal_run
 
 _NOTHING_RECORDED = (
     "no process of this job trained with PyTorch, so nothing was recorded. If one did, check that "

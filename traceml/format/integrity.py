@@ -9,7 +9,7 @@ import zlib
 from typing import BinaryIO
 
 from traceml.errors import TraceMLError
-from traceml.trace.schema import FORMAT_VERSION
+from traceml.format.schema import FORMAT_VERSION
 
 VERSION_KEY = "traceml_format"
 CHECKSUM_KEY = "traceml_crc32"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from traceml.trace.layout import JOURNAL_DIR, RankInfo, Span, rank_path
+from traceml.format.layout import JOURNAL_DIR, RankInfo, Span, rank_path
 
 # A live rank appends twice a second, so this is several missed turns.
 GROWTH_WAIT_S = 2.0

@@ -7,11 +7,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from traceml.trace import liveness
-from traceml.trace.integrity import problem, require_readable
-from traceml.trace.layout import JOURNAL_DIR, RANKS_DIR, RankInfo, Span, write_info
-from traceml.trace.liveness import Key
-from traceml.trace.schema import TABLES
+from traceml.format import liveness
+from traceml.format.integrity import problem, require_readable
+from traceml.format.layout import JOURNAL_DIR, RANKS_DIR, RankInfo, Span, write_info
+from traceml.format.liveness import Key
+from traceml.format.schema import TABLES
 
 _RANK_FILE = re.compile(r"a(\d{1,9})-r(\d{1,9})\.json", re.ASCII)
 _UNFINISHED_FILE = re.compile(r"\.(a\d+-r\d+-[\d-]+\.parquet)\.\d+\.tmp", re.ASCII)
@@ -113,7 +113,7 @@ def _is_covered(folder: Path, span: Span, segments: list[Span]) -> bool:
 def _seal_rank(
     run_dir: Path, info: RankInfo, journals: list[Span], segments: dict[str, list[Span]]
 ) -> list[Path]:
-    from traceml.trace.compaction import read_journal, write_segments
+    from traceml.format.compaction import read_journal, write_segments
 
     damaged = []
     for span in sorted(journals):

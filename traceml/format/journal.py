@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
-from traceml.trace.columns import PendingTables, row_columns
-from traceml.trace.integrity import require_readable
-from traceml.trace.layout import Heartbeat, Span
-from traceml.trace.schema import FORMAT_VERSION, PHASES
+from traceml.format.columns import PendingTables, row_columns
+from traceml.format.integrity import require_readable
+from traceml.format.layout import Heartbeat, Span
+from traceml.format.schema import FORMAT_VERSION, PHASES
 
 if TYPE_CHECKING:
     import pyarrow as pa

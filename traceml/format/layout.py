@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from traceml.trace.schema import FORMAT_VERSION, TABLES
+from traceml.format.schema import FORMAT_VERSION, TABLES
 
 JOURNAL_DIR = "journal"
 RANKS_DIR = "ranks"

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from itertools import accumulate, chain
 from typing import TYPE_CHECKING, Any
 
-from traceml.trace.schema import PHASES, TABLES, TIMINGS
+from traceml.format.schema import PHASES, TABLES, TIMINGS
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -201,7 +201,7 @@ def _table(table: str, attempt: int, rank: int, columns: dict[str, tuple[Any, An
     import numpy as np
     import pyarrow as pa
 
-    from traceml.trace.segments import arrow_schema
+    from traceml.format.segments import arrow_schema
 
     rows = len(next(iter(columns.values()))[1])
     everywhere = np.ones(rows, dtype=bool)

@@ -11,10 +11,10 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from traceml.trace.columns import environment_table
-from traceml.trace.journal import JournalReader
-from traceml.trace.layout import JOURNAL_DIR, Span
-from traceml.trace.segments import Sync, write_segment
+from traceml.format.columns import environment_table
+from traceml.format.journal import JournalReader
+from traceml.format.layout import JOURNAL_DIR, Span
+from traceml.format.segments import Sync, write_segment
 
 # What a training process holds of a journal, or of a merge, at one time.
 _READ_BYTES = 2**18

@@ -8,9 +8,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from traceml.trace.integrity import CHECKSUM_KEY, VERSION_KEY, checksum
-from traceml.trace.layout import aside
-from traceml.trace.schema import FORMAT_VERSION, TABLES
+from traceml.format.integrity import CHECKSUM_KEY, VERSION_KEY, checksum
+from traceml.format.layout import aside
+from traceml.format.schema import FORMAT_VERSION, TABLES
 
 # Small enough to bound a writer's memory and to let a range of steps skip the rest of a file.
 ROW_GROUP_ROWS = 65_536
