@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import duckdb
 
 from traceml.analyzer import views
-from traceml.analyzer.database import Database
-from traceml.analyzer.interrupts import interruptibly
 from traceml.analyzer.result import Summary, to_dict
-from traceml.analyzer.states import run_state
-from traceml.analyzer.steprange import StepRange
+from traceml.analyzer.storage.interrupts import interruptibly
+from traceml.analyzer.storage.states import run_state
+from traceml.analyzer.storage.step_range import StepRange
+from traceml.analyzer.views.database import Database
 from traceml.errors import TraceMLError
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ class Run:
         return SummaryDict(to_dict(self._summary()))
 
     def _summary(self) -> Summary:
-        from traceml.analyzer.analysis import analyze_database
+        from traceml.analyzer.analyze import analyze_database
 
         if len(self._database.runs) > 1:
             raise TraceMLError("A summary is of one run. Load each, or use traceml.diff().")
@@ -103,8 +103,8 @@ class Run:
 
 def omissions(database: Database) -> list[str]:
     """What the views leave out, as a report says in its notes."""
-    from traceml.analyzer import gaps
     from traceml.analyzer.render.plain import printable
+    from traceml.analyzer.summary import notes as gaps
 
     def notes() -> list[str]:
         whole = database.steps == StepRange()

@@ -24,7 +24,7 @@ from statistics import median
 
 from benchmarks.accuracy.cases import Chore, Job
 from benchmarks.accuracy.forks import fork_server, prepare, stopwatch_ms
-from traceml.analyzer.analysis import analyze
+from traceml.analyzer.analyze import analyze
 from traceml.analyzer.diff.comparison import Experiment, Limits, compare_summaries
 
 REPEATS = 5

@@ -10,7 +10,7 @@ from typing import Literal
 
 import polars as pl
 
-from traceml.analyzer.aggregates import Aggregates
+from traceml.analyzer.aggregates.frames import Aggregates
 from traceml.analyzer.charts.data import Chart, Level, Line, Mark, merge, number, peaks, rounded
 from traceml.analyzer.charts.ranks import heat_map
 from traceml.analyzer.charts.system import system_charts

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from traceml.analyzer.aggregates import Aggregates
+from traceml.analyzer.aggregates.frames import Aggregates
 from traceml.analyzer.diagnoses.baseline import absent_ranks, compute_bound, few_steps, no_phases
 from traceml.analyzer.diagnoses.communication import communication_bound
 from traceml.analyzer.diagnoses.crash import crash

@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from traceml.analyzer.aggregates import RankState
 from traceml.analyzer.diagnoses import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import COMPUTE, Evidence, phase_name, sentences
 from traceml.analyzer.render.plain import duration, rank_list
 from traceml.analyzer.result import Finding
-from traceml.analyzer.states import last_attempt
+from traceml.analyzer.storage.states import RankState, last_attempt
 from traceml.format.layout import Heartbeat
 from traceml.format.schema import PHASES
 

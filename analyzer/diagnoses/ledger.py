@@ -6,9 +6,9 @@ from typing import Any
 
 import polars as pl
 
-from traceml.analyzer.aggregates import RankState
 from traceml.analyzer.diagnoses.evidence import Evidence
 from traceml.analyzer.result import Finding, LedgerEntry
+from traceml.analyzer.storage.states import RankState
 
 # Where a cause alone would not say what was lost.
 _BY_STATUS = ("STRAGGLER", "SLOWDOWN")

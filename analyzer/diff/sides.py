@@ -4,15 +4,15 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from traceml.analyzer.analysis import analyze
+from traceml.analyzer.analyze import analyze
 from traceml.analyzer.diff import stored
 from traceml.analyzer.diff.comparison import Experiment
-from traceml.analyzer.folder import children, fetched, is_run, open_folder
 from traceml.analyzer.importers.files import Kind, is_importable, kind_of
 from traceml.analyzer.importers.table import are_parts
 from traceml.analyzer.render.terminal import progress
 from traceml.analyzer.result import Summary
-from traceml.analyzer.steprange import StepRange
+from traceml.analyzer.storage.folder import children, fetched, is_run, open_folder
+from traceml.analyzer.storage.step_range import StepRange
 from traceml.errors import TraceMLError
 from traceml.format.layout import LAUNCHES_DIR, SUMMARY_JSON
 

@@ -13,7 +13,7 @@ import msgspec
 from traceml.analyzer.diff.peer import from_peer, is_peer_summary
 from traceml.analyzer.importers.files import head_text, unpacked
 from traceml.analyzer.result import SCHEMA_VERSION, Summary
-from traceml.analyzer.steprange import StepRange
+from traceml.analyzer.storage.step_range import StepRange
 from traceml.errors import TraceMLError
 
 # A thousand times the size of a real summary.

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import msgspec
 
-from traceml.analyzer.analysis import Analysis, analyze
+from traceml.analyzer.analyze import Analysis, analyze
 from traceml.analyzer.diff import compare
 from traceml.analyzer.diff.result import Comparison
-from traceml.analyzer.folder import is_run
 from traceml.analyzer.live.feed import RECENT_STEPS, has_journals, pause_after
 from traceml.analyzer.result import Summary
+from traceml.analyzer.storage.folder import is_run
 from traceml.errors import TraceMLError
 from traceml.format.layout import JOURNAL_DIR, LAUNCHES_DIR, RANKS_DIR, SUMMARY_JSON
 from traceml.format.schema import TABLES

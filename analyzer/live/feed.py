@@ -52,7 +52,7 @@ def has_journals(path: str | Path) -> bool:
 
 
 def refresh(path: str, thresholds: "Thresholds | None" = None) -> Update:
-    from traceml.analyzer.analysis import analyze
+    from traceml.analyzer.analyze import analyze
     from traceml.analyzer.charts.steps import sparkline
 
     try:

@@ -13,7 +13,7 @@ from traceml.analyzer.render.templates import fill
 from traceml.analyzer.result import Summary
 
 if TYPE_CHECKING:
-    from traceml.analyzer.analysis import Analysis
+    from traceml.analyzer.analyze import Analysis
     from traceml.analyzer.diff.result import Comparison
 
 _DIFF_SEVERITY = {"REGRESSION": "critical", "IMPROVEMENT": "info", "INCONCLUSIVE": "warning"}

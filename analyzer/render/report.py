@@ -7,7 +7,7 @@ from traceml.analyzer.render.markdown import markdown_report
 from traceml.analyzer.result import to_json
 
 if TYPE_CHECKING:
-    from traceml.analyzer.analysis import Analysis
+    from traceml.analyzer.analyze import Analysis
 
 
 def render(analysis: "Analysis", format: str, colour: bool = False) -> str:

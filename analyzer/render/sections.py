@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from traceml.analyzer.aggregates import Aggregates, RankState
+from traceml.analyzer.aggregates.frames import Aggregates
 from traceml.analyzer.charts.data import Chart
 from traceml.analyzer.charts.steps import charts
 from traceml.analyzer.render import wording
 from traceml.analyzer.render.plain import duration, percent, rank_list, size
 from traceml.analyzer.result import Finding, Layer, Summary
-from traceml.analyzer.states import last_attempt
+from traceml.analyzer.storage.states import RankState, last_attempt
 
 # These keep the file small whatever the run holds. SQL has the rest.
 _MOST_ROWS = 300

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import traceml
 from tests.build import step_rows, write_run
-from traceml.analyzer.analysis import analyze
+from traceml.analyzer.analyze import analyze
 from traceml.format.layout import Span
 from traceml.format.schema import PHASES
 from traceml.format.segments import write_segment

@@ -8,9 +8,9 @@ import time
 from dataclasses import replace
 
 from tests.processes import environment
-from traceml.analyzer.analysis import analyze
-from traceml.analyzer.states import rank_states
-from traceml.analyzer.store import open_store
+from traceml.analyzer.analyze import analyze
+from traceml.analyzer.storage.states import rank_states
+from traceml.analyzer.storage.store import open_store
 from traceml.format import liveness
 from traceml.format.layout import JOURNAL_DIR, RankInfo, Span, write_info
 

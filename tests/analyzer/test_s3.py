@@ -13,7 +13,7 @@ import pytest
 import traceml
 from tests.build import build_run, step_rows, write_run
 from tests.processes import cli
-from traceml.analyzer.analysis import analyze
+from traceml.analyzer.analyze import analyze
 from traceml.format.layout import Span
 from traceml.format.segments import write_segment
 

@@ -86,7 +86,7 @@ def test_ctrl_c_during_a_query_is_a_keyboard_interrupt_and_the_next_one_works(tm
     code = f"""
 import os, signal, sys, threading
 import polars, traceml
-from traceml.analyzer import analysis
+from traceml.analyzer import analyze as analysis
 run = traceml.load(sys.argv[1])
 connection = run._database.connection
 connection.execute("set threads = 4")

@@ -6,8 +6,8 @@ import pytest
 import traceml
 from tests.build import build_run, step_rows, write_run
 from tests.processes import cli, python
-from traceml.analyzer import held, plan, reduce
-from traceml.analyzer.analysis import analyze
+from traceml.analyzer.aggregates import held, plan, reduce
+from traceml.analyzer.analyze import analyze
 from traceml.format.layout import Heartbeat, LaunchInfo, write_info
 
 

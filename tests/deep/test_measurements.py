@@ -10,7 +10,7 @@ from torch import nn
 import traceml
 from tests.deep.models import TOKENS, Slow, Transformer, least, train
 from tests.processes import cli
-from traceml.analyzer.layers import summarize_layers
+from traceml.analyzer.summary.layers import summarize_layers
 
 SIZES = ("parameter_bytes", "activation_bytes", "gradient_bytes")
 

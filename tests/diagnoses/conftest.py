@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from tests.build import step_rows, write_run
-from traceml.analyzer.analysis import analyze_database
+from traceml.analyzer.analyze import analyze_database
 from traceml.analyzer.diagnoses import Thresholds
 from traceml.analyzer.run import Run, open_database
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.build import build_run
 from tests.diagnoses.plans import MIB, TABLE, during, every, samples, scaled
-from traceml.analyzer.analysis import analyze
+from traceml.analyzer.analyze import analyze
 from traceml.analyzer.diagnoses import Thresholds, diagnose
 
 

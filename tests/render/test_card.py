@@ -11,7 +11,7 @@ import traceml
 from tests.build import build_run, step_rows, write_run
 from tests.processes import cli, python
 from tests.render.scenes import HOSTILE, SPELLED
-from traceml.analyzer.analysis import analyze
+from traceml.analyzer.analyze import analyze
 from traceml.analyzer.live.feed import Update
 from traceml.analyzer.live.panel import log_line, panel_lines
 from traceml.analyzer.render.card import card

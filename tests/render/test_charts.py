@@ -1,7 +1,7 @@
 import pytest
 
 from tests.build import build_run, step_rows, write_run
-from traceml.analyzer.analysis import analyze
+from traceml.analyzer.analyze import analyze
 from traceml.analyzer.charts.bars import waterfall
 from traceml.analyzer.charts.steps import charts, overlay, sparkline
 from traceml.analyzer.diff import compare

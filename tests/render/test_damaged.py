@@ -8,7 +8,7 @@ import pytest
 
 from tests.processes import ROOT
 from tests.render.scenes import command
-from traceml.analyzer.analysis import analyze
+from traceml.analyzer.analyze import analyze
 from traceml.analyzer.render.report import render
 
 

@@ -5,7 +5,7 @@ import pytest
 import traceml
 from tests.build import build_run
 from tests.render.scenes import SPELLED, command
-from traceml.analyzer.analysis import analyze
+from traceml.analyzer.analyze import analyze
 from traceml.analyzer.diff import compare
 from traceml.analyzer.render.html import diff_html, report_html
 from traceml.analyzer.render.palette import PHASE_COLOURS

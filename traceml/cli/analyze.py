@@ -41,14 +41,14 @@ def analyze(
     Example:
       traceml analyze sample_traces/input_bound
     """
-    from traceml.analyzer import analysis
+    from traceml.analyzer import analyze as analysis
     from traceml.analyzer.render.report import render
 
     check_outputs(format, outputs)
     thresholds = None if warning is None and critical is None else _thresholds(warning, critical)
     if follow:
         from traceml.analyzer.live.follow import follow as show_live
-        from traceml.analyzer.steprange import StepRange
+        from traceml.analyzer.storage.step_range import StepRange
 
         StepRange.parse(steps)  # a mistake is refused now, not once the run has ended
         plain = format in (None, "text") or outputs

@@ -12,7 +12,7 @@ import typer
 from traceml.errors import TraceMLError
 
 if TYPE_CHECKING:
-    from traceml.analyzer.database import Database
+    from traceml.analyzer.views.database import Database
 
 
 class ReportFormat(StrEnum):

@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from traceml.analyzer.analysis import Analysis, analyze
+from traceml.analyzer.analyze import Analysis, analyze
 from traceml.analyzer.render.plain import printable
 from traceml.analyzer.render.report import render
 from traceml.analyzer.render.terminal import wants_colour

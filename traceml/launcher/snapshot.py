@@ -5,10 +5,10 @@ import socket
 import sys
 import time
 
-from traceml.analyzer.analysis import analyze
+from traceml.analyzer.analyze import analyze
 from traceml.analyzer.render.report import render
 from traceml.analyzer.result import to_dict
-from traceml.analyzer.store import Store, open_store
+from traceml.analyzer.storage.store import Store, open_store
 from traceml.errors import TraceMLError
 
 # A live rank writes at least once a second. One that takes longer than this is dead or far behind.

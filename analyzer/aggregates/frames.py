@@ -9,22 +9,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from traceml.format.layout import Heartbeat, RankInfo
+from traceml.analyzer.storage.states import RankState
 
 if TYPE_CHECKING:
     import polars as pl
-
-
-@dataclass(frozen=True)
-class RankState:
-    """How one rank of one attempt ended, or where it is now."""
-
-    info: RankInfo
-    state: str  # "running", "completed", "failed" or "killed", after weighing all the evidence
-    heartbeat: Heartbeat | None  # the last one
-    # From that heartbeat until now (running) or until its launcher saw it end; None if unknown.
-    silent_s: float | None
-    exit_code: int | None  # of its launcher's job; negative for a signal
 
 
 @dataclass(frozen=True)

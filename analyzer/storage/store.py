@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import msgspec
 
-from traceml.analyzer.folder import (
+from traceml.analyzer.storage.folder import (
     Folder,
     children,
     fetched,

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 import duckdb
 
 from traceml.analyzer import views
-from traceml.analyzer.interrupts import as_keyboard_interrupt
-from traceml.analyzer.steprange import StepRange
-from traceml.analyzer.store import Store, open_store
-from traceml.analyzer.tables import OpenRun, literal, select_segments
+from traceml.analyzer.storage.interrupts import as_keyboard_interrupt
+from traceml.analyzer.storage.step_range import StepRange
+from traceml.analyzer.storage.store import Store, open_store
+from traceml.analyzer.storage.tables import OpenRun, literal, select_segments
 from traceml.errors import TraceMLError
 from traceml.format.schema import TABLES
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import duckdb
 
-from traceml.analyzer.scan import Rows
+from traceml.analyzer.aggregates.scan import Rows
 
 # With a bin for each of up to 4,000 attempts to spare, a row's number in the series fits 16 bits.
 SERIES_ROWS = 60_000

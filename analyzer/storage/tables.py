@@ -9,10 +9,9 @@ from typing import Any
 
 import duckdb
 
-from traceml.analyzer.aggregates import RankState
-from traceml.analyzer.states import rank_states
-from traceml.analyzer.store import Segment, Store
-from traceml.analyzer.warmup import HEAD_STEPS, HeadStep, first_steady_step
+from traceml.analyzer.storage.states import RankState, rank_states
+from traceml.analyzer.storage.store import Segment, Store
+from traceml.analyzer.storage.warmup import HEAD_STEPS, HeadStep, first_steady_step
 from traceml.format.schema import PHASES, TABLES
 
 SQL_TYPES = {

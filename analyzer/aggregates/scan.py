@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from traceml.analyzer.steprange import StepRange
-from traceml.analyzer.tables import SQL_TYPES, OpenRun, file_list, literal
+from traceml.analyzer.storage.step_range import StepRange
+from traceml.analyzer.storage.tables import SQL_TYPES, OpenRun, file_list, literal
 from traceml.format.schema import TABLES
 
 # A longer stretch of host times is no backlog: device timing was given up.

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from traceml.analyzer.aggregates import Aggregates, RankState
-from traceml.analyzer.held import Held
-from traceml.analyzer.queries import STACK_ROWS, Results
-from traceml.analyzer.states import last_launch, missing_ranks
-from traceml.analyzer.tables import OpenRun
+from traceml.analyzer.aggregates.frames import Aggregates
+from traceml.analyzer.aggregates.held import Held
+from traceml.analyzer.aggregates.queries import STACK_ROWS, Results
+from traceml.analyzer.storage.states import RankState, last_launch, missing_ranks
+from traceml.analyzer.storage.tables import OpenRun
 from traceml.format.schema import TIMINGS
 
 _Parts = Sequence[dict[str, Held]]

@@ -14,11 +14,11 @@ from urllib.parse import urlsplit
 
 import duckdb
 
-from traceml.analyzer.database import MEMORY_LIMIT, connect
-from traceml.analyzer.queries import Mapper, Part, Reduction
-from traceml.analyzer.scan import Rows, reducible
-from traceml.analyzer.steprange import StepRange
-from traceml.analyzer.tables import OpenRun
+from traceml.analyzer.aggregates.queries import Mapper, Part, Reduction
+from traceml.analyzer.aggregates.scan import Rows, reducible
+from traceml.analyzer.storage.step_range import StepRange
+from traceml.analyzer.storage.tables import OpenRun
+from traceml.analyzer.views.database import MEMORY_LIMIT, connect
 from traceml.errors import TraceMLError, missing_extra
 from traceml.format.segments import ROW_GROUP_ROWS
 

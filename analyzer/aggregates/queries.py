@@ -7,12 +7,12 @@ from typing import Protocol, TypeVar
 
 import duckdb
 
-from traceml.analyzer.held import Held
-from traceml.analyzer.plan import Plan, count, make_plan
-from traceml.analyzer.reduce import reduce_steps
-from traceml.analyzer.scan import Rows
-from traceml.analyzer.steprange import StepRange
-from traceml.analyzer.tables import OpenRun
+from traceml.analyzer.aggregates.held import Held
+from traceml.analyzer.aggregates.plan import Plan, count, make_plan
+from traceml.analyzer.aggregates.reduce import reduce_steps
+from traceml.analyzer.aggregates.scan import Rows
+from traceml.analyzer.storage.step_range import StepRange
+from traceml.analyzer.storage.tables import OpenRun
 from traceml.format.schema import TABLES
 
 STACK_ROWS = 50_000

@@ -5,19 +5,19 @@ from typing import Any
 
 import polars as pl
 
-from traceml.analyzer import gaps, summarize
-from traceml.analyzer.aggregates import Aggregates
-from traceml.analyzer.collect import collect
+from traceml.analyzer.aggregates.collect import collect
+from traceml.analyzer.aggregates.frames import Aggregates
+from traceml.analyzer.aggregates.queries import Results
+from traceml.analyzer.aggregates.reduce import PERCENTILE_ERROR
 from traceml.analyzer.diagnoses import diagnose
 from traceml.analyzer.diagnoses.thresholds import Thresholds
-from traceml.analyzer.layers import summarize_layers
-from traceml.analyzer.queries import Results
-from traceml.analyzer.reduce import PERCENTILE_ERROR
 from traceml.analyzer.render.plain import plural
 from traceml.analyzer.result import SCHEMA_VERSION, RunInfo, Summary
-from traceml.analyzer.states import run_state
-from traceml.analyzer.steprange import StepRange
-from traceml.analyzer.tables import OpenRun
+from traceml.analyzer.storage.states import run_state
+from traceml.analyzer.storage.step_range import StepRange
+from traceml.analyzer.storage.tables import OpenRun
+from traceml.analyzer.summary import figures, notes
+from traceml.analyzer.summary.layers import summarize_layers
 
 # Far finer than any measurement, and coarser than the noise of summing floats in another order.
 _SIGNIFICANT_DIGITS = 9
@@ -35,9 +35,9 @@ def _summary(
 ) -> Summary:
     whole = steps == StepRange()
     diagnosis = diagnose(aggregates, thresholds)
-    step_time = summarize.step_time(aggregates, diagnosis.step_time)
-    ranks = summarize.ranks(aggregates, step_time.p50_ms)
-    losses = gaps.losses(run.store, aggregates, whole and not run.store.trimmed)
+    step_time = figures.step_time(aggregates, diagnosis.step_time)
+    ranks = figures.ranks(aggregates, step_time.p50_ms)
+    losses = notes.losses(run.store, aggregates, whole and not run.store.trimmed)
     rows, device_rows = aggregates.ranks.select(pl.sum("steps", "device_rows")).row(0)
     clock = "device" if device_rows == rows else "mixed" if device_rows else "host"
     sources = [state.info.source for state in run.states if state.info.source != "unknown"]
@@ -60,14 +60,14 @@ def _summary(
         findings=diagnosis.findings,
         step_time=step_time,
         ranks=ranks,
-        memory=summarize.memory(aggregates),
-        system=summarize.system(aggregates),
-        gpu=summarize.gpu(aggregates),
+        memory=figures.memory(aggregates),
+        system=figures.system(aggregates),
+        gpu=figures.gpu(aggregates),
         ledger=diagnosis.ledger,
-        locations=summarize.locations(aggregates, step_time),
+        locations=figures.locations(aggregates, step_time),
         layers=summarize_layers(aggregates.layers),
         environment=aggregates.environment,
-        notes=(*losses, *gaps.remarks(run.store, aggregates), *_method_notes(aggregates)),
+        notes=(*losses, *notes.remarks(run.store, aggregates), *_method_notes(aggregates)),
     )
 
 
@@ -79,14 +79,14 @@ def _finished_steps(aggregates: Aggregates) -> int:
 
 
 def _method_notes(aggregates: Aggregates) -> list[str]:
-    notes = []
+    said = []
     if errors := int(aggregates.ranks["errors"].sum()):
-        notes.append(f"The figures leave out {plural(errors, 'step')} that raised an exception.")
+        said.append(f"The figures leave out {plural(errors, 'step')} that raised an exception.")
     if aggregates.ranks["steps"].sum() > len(aggregates.cells):
-        notes.append(f"In a run this large, percentiles are within {PERCENTILE_ERROR:.1%}.")
+        said.append(f"In a run this large, percentiles are within {PERCENTILE_ERROR:.1%}.")
     if aggregates.width > 1:
-        notes.append(f"Trends are taken from means of {aggregates.width:,} steps.")
-    return notes
+        said.append(f"Trends are taken from means of {aggregates.width:,} steps.")
+    return said
 
 
 def _rounded(value: Any) -> Any:

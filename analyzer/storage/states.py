@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from traceml.analyzer.aggregates import RankState
 from traceml.analyzer.result import State
-from traceml.analyzer.store import Store
+from traceml.analyzer.storage.store import Store
 from traceml.format import liveness
 from traceml.format.layout import JOURNAL_DIR, Heartbeat, LaunchInfo, RankInfo
 from traceml.format.liveness import Key
@@ -17,6 +16,18 @@ _MOST_RANKS = 2**20
 # A live rank writes twice a second, so after this long it is worth asking where to.
 _QUIET_S = 1.2
 _COPY_NOTE = "This is a copy of a run that is still going, so it ends where it was copied."
+
+
+@dataclass(frozen=True)
+class RankState:
+    """How one rank of one attempt ended, or where it is now."""
+
+    info: RankInfo
+    state: str  # "running", "completed", "failed" or "killed", after weighing all the evidence
+    heartbeat: Heartbeat | None  # the last one
+    # From that heartbeat until now (running) or until its launcher saw it end; None if unknown.
+    silent_s: float | None
+    exit_code: int | None  # of its launcher's job; negative for a signal
 
 
 def rank_states(store: Store) -> tuple[RankState, ...]:

@@ -13,21 +13,21 @@ from typing import TYPE_CHECKING
 
 import duckdb
 
-from traceml.analyzer.aggregates import Aggregates
-from traceml.analyzer.database import MEMORY_LIMIT, Database
-from traceml.analyzer.interrupts import interruptibly
-from traceml.analyzer.queries import Mapper, Results, query
+from traceml.analyzer.aggregates.frames import Aggregates
+from traceml.analyzer.aggregates.queries import Mapper, Results, query
+from traceml.analyzer.aggregates.scan import reducible
 from traceml.analyzer.render.terminal import progress
 from traceml.analyzer.result import Summary
-from traceml.analyzer.scan import reducible
-from traceml.analyzer.steprange import StepRange
-from traceml.analyzer.tables import OpenRun
+from traceml.analyzer.storage.interrupts import interruptibly
+from traceml.analyzer.storage.step_range import StepRange
+from traceml.analyzer.storage.tables import OpenRun
+from traceml.analyzer.views.database import MEMORY_LIMIT, Database
 from traceml.errors import TraceMLError
 
 if TYPE_CHECKING:
     from traceml.analyzer.diagnoses.thresholds import Thresholds
 
-_CONCLUDE = "traceml.analyzer.conclude"
+_CONCLUDE = "traceml.analyzer.summary.assemble"
 _POLL_S = 0.5
 
 
@@ -79,7 +79,7 @@ def analyze_database(
                 steps, results = database.attempt(work)
         except duckdb.Error as error:
             raise TraceMLError(f"Cannot analyze this run: {error}") from error
-        from traceml.analyzer.conclude import conclude
+        from traceml.analyzer.summary.assemble import conclude
 
         return Analysis(*conclude(database.runs[0], steps, results, thresholds))
 
@@ -137,7 +137,7 @@ def _mapper(
     if ray is None:
         rows = reducible(run, steps)
         return nullcontext(lambda reduction, width: [reduction(connection, rows)])
-    from traceml.analyzer.cluster import ray_mapper
+    from traceml.analyzer.aggregates.cluster import ray_mapper
 
     return ray_mapper(ray, connection, run, steps)
 

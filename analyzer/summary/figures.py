@@ -8,7 +8,7 @@ from typing import Any
 
 import polars as pl
 
-from traceml.analyzer.aggregates import Aggregates
+from traceml.analyzer.aggregates.frames import Aggregates
 from traceml.analyzer.result import (
     Block,
     Drift,
@@ -24,7 +24,7 @@ from traceml.analyzer.result import (
     System,
     Usage,
 )
-from traceml.analyzer.states import last_attempt
+from traceml.analyzer.storage.states import last_attempt
 from traceml.format.schema import PHASES, TIMINGS
 
 # Enough for a diff to judge noise and drift from a stored summary alone.

@@ -9,9 +9,9 @@ from functools import partial
 
 import duckdb
 
-from traceml.analyzer.held import Held, together
-from traceml.analyzer.plan import SERIES_ROWS, Plan
-from traceml.analyzer.scan import Rows
+from traceml.analyzer.aggregates.held import Held, together
+from traceml.analyzer.aggregates.plan import SERIES_ROWS, Plan
+from traceml.analyzer.aggregates.scan import Rows
 from traceml.format.schema import PHASES, TIMINGS
 
 # How far a percentile of a run with more than CELL_ROWS rows may be from the exact one.

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-from traceml.analyzer.aggregates import Aggregates, RankState
+from traceml.analyzer.aggregates.frames import Aggregates
 from traceml.analyzer.render.plain import plural, printable, rank_list
-from traceml.analyzer.states import last_attempt, missing_ranks
-from traceml.analyzer.store import Store
-from traceml.analyzer.tables import IMPORTED, OpenRun
+from traceml.analyzer.storage.states import RankState, last_attempt, missing_ranks
+from traceml.analyzer.storage.store import Store
+from traceml.analyzer.storage.tables import IMPORTED, OpenRun
 from traceml.format.layout import JOURNAL_DIR
 
 _NAMED_FILES = 5

@@ -1,0 +1,1 @@
+"""Reduces the views to frames whose size is bounded, however large the run is."""
