@@ -16,7 +16,7 @@ import duckdb
 from traceml.analyzer.aggregates.frames import Aggregates
 from traceml.analyzer.aggregates.queries import Mapper, Results, query
 from traceml.analyzer.aggregates.scan import reducible
-from traceml.analyzer.render.terminal import progress
+from traceml.analyzer.progress import progress
 from traceml.analyzer.result import Summary
 from traceml.analyzer.storage.interrupts import interruptibly
 from traceml.analyzer.storage.step_range import StepRange

@@ -80,7 +80,7 @@ class Run:
 
     def summary(self) -> dict[str, Any]:
         """The object that `traceml analyze --format json` prints."""
-        from traceml.analyzer.render.html import SummaryDict
+        from traceml.analyzer.report.html import SummaryDict
 
         return SummaryDict(to_dict(self._summary()))
 
@@ -96,14 +96,14 @@ class Run:
         return f"<traceml run {', '.join(run.store.name for run in self._database.runs)}>"
 
     def _repr_html_(self) -> str | None:
-        from traceml.analyzer.render.html import summary_html
+        from traceml.analyzer.report.html import summary_html
 
         return summary_html(self._summary()) if len(self._database.runs) == 1 else None
 
 
 def omissions(database: Database) -> list[str]:
     """What the views leave out, as a report says in its notes."""
-    from traceml.analyzer.render.plain import printable
+    from traceml.analyzer.escaping import printable
     from traceml.analyzer.summary import notes as gaps
 
     def notes() -> list[str]:

@@ -6,6 +6,8 @@ import pytest
 
 from tests.processes import ROOT
 
+pytest_plugins = ["tests.screens"]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def jobs_start_with_default_signals():

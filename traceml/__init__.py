@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from traceml.analyzer.diff import diff as diff
+    from traceml.analyzer.compare import diff as diff
     from traceml.analyzer.run import load as load
     from traceml.errors import TraceMLError as TraceMLError
     from traceml.notebook import live as live
@@ -28,7 +28,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "TraceMLError": "errors",
-    "diff": "analyzer.diff",
+    "diff": "analyzer.compare",
     "final_summary": "summary",
     "finish": "recorder.api",
     "flat_summary": "summary",

@@ -15,7 +15,7 @@ from typing import Any
 
 from traceml.analyzer.live.feed import Update, feed
 from traceml.analyzer.live.panel import coverage, log_line
-from traceml.analyzer.render.html import summary_html
+from traceml.analyzer.report.html import summary_html
 from traceml.errors import missing_extra
 from traceml.recorder import forks
 

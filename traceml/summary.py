@@ -50,7 +50,7 @@ def final_summary(print_text: bool = False) -> dict[str, Any] | None:
     if print_text:
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
         print(answer["text"].encode(encoding, "backslashreplace").decode(encoding), end="")
-    from traceml.analyzer.render.html import SummaryDict
+    from traceml.analyzer.report.html import SummaryDict
 
     return SummaryDict(answer["summary"])
 

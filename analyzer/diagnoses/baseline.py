@@ -6,7 +6,7 @@ from traceml.analyzer.diagnoses import queries
 from traceml.analyzer.diagnoses import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import COMPUTE, Evidence, phase_name, sentences
 from traceml.analyzer.diagnoses.stalls import excess, filling_steps, find_stalls
-from traceml.analyzer.render.plain import duration, percent, plural, rank_list
+from traceml.analyzer.formatting import duration, percent, plural, rank_list
 from traceml.analyzer.result import Finding
 
 _STATUS = "INSUFFICIENT DATA"

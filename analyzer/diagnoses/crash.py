@@ -7,7 +7,7 @@ from pathlib import PurePath
 from traceml.analyzer.diagnoses import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import Evidence, phase_name, sentences
 from traceml.analyzer.diagnoses.hang import UNEVEN_ADVICE, short_of_batches
-from traceml.analyzer.render.plain import rank_list
+from traceml.analyzer.formatting import rank_list
 from traceml.analyzer.result import Finding
 from traceml.analyzer.storage.states import RankState, last_attempt
 from traceml.format.layout import Failure

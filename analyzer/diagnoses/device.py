@@ -8,7 +8,7 @@ from traceml.analyzer.diagnoses import queries
 from traceml.analyzer.diagnoses import thresholds as limits
 from traceml.analyzer.diagnoses.budget import Budget
 from traceml.analyzer.diagnoses.evidence import COMPUTE, SCHEDULED, Evidence, sentences
-from traceml.analyzer.render.plain import percent
+from traceml.analyzer.formatting import percent
 from traceml.analyzer.result import Finding, Severity
 
 _CAUGHT_UP = (

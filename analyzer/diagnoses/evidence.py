@@ -11,7 +11,7 @@ import polars as pl
 from traceml.analyzer.aggregates.frames import Aggregates
 from traceml.analyzer.diagnoses import thresholds as limits
 from traceml.analyzer.diagnoses.thresholds import Thresholds
-from traceml.analyzer.render.plain import duration, percent
+from traceml.analyzer.formatting import duration, percent
 from traceml.analyzer.result import Finding
 from traceml.analyzer.storage.states import last_attempt
 from traceml.format.schema import PHASES

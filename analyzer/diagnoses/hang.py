@@ -7,7 +7,7 @@ import polars as pl
 
 from traceml.analyzer.diagnoses import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import COMPUTE, Evidence, phase_name, sentences
-from traceml.analyzer.render.plain import duration, rank_list
+from traceml.analyzer.formatting import duration, rank_list
 from traceml.analyzer.result import Finding
 from traceml.analyzer.storage.states import RankState, last_attempt
 from traceml.format.layout import Heartbeat

@@ -9,7 +9,7 @@ from traceml.analyzer.diagnoses import thresholds as limits
 from traceml.analyzer.diagnoses.budget import WAITING, Budget
 from traceml.analyzer.diagnoses.evidence import COMPUTE, Evidence, sentences
 from traceml.analyzer.diagnoses.growth import Growth
-from traceml.analyzer.render.plain import percent, plural
+from traceml.analyzer.formatting import percent, plural
 from traceml.analyzer.result import Finding
 
 # Aids to debugging that slow every step: key, value, cause, why, what to do.

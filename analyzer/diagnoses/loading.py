@@ -10,7 +10,7 @@ from traceml.analyzer.diagnoses.budget import Budget
 from traceml.analyzer.diagnoses.evidence import COMPUTE, Evidence, sentences
 from traceml.analyzer.diagnoses.host import lost_to_loader
 from traceml.analyzer.diagnoses.stalls import Stalls, excess, filling_steps, find_stalls
-from traceml.analyzer.render.plain import duration, percent, plural
+from traceml.analyzer.formatting import duration, percent, plural
 from traceml.analyzer.result import Finding
 
 

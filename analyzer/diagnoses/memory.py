@@ -10,7 +10,7 @@ import polars as pl
 from traceml.analyzer.diagnoses import queries
 from traceml.analyzer.diagnoses import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import Evidence, sentences
-from traceml.analyzer.render.plain import duration, percent, plural, rank_list, size
+from traceml.analyzer.formatting import duration, percent, plural, rank_list, size
 from traceml.analyzer.result import Finding, Severity
 
 _BLOCKS = 20

@@ -15,7 +15,7 @@ from traceml.analyzer.diagnoses.growth import Growth, cost_ms, weigh
 from traceml.analyzer.diagnoses.host import CONTENTION_ADVICE, rising_contention
 from traceml.analyzer.diagnoses.levels import Change, find_changes
 from traceml.analyzer.diagnoses.wander import Suspect, lone_movers
-from traceml.analyzer.render.plain import duration, percent
+from traceml.analyzer.formatting import duration, percent
 from traceml.analyzer.result import Finding
 
 # These name their own cause, which outranks the slowdown that they make.

@@ -13,7 +13,7 @@ from traceml.analyzer.diagnoses.lags import Lag, column_means
 from traceml.analyzer.diagnoses.persistent import persistent_lag
 from traceml.analyzer.diagnoses.rotating import rotating_lags
 from traceml.analyzer.diagnoses.wander import page_faults_ms
-from traceml.analyzer.render.plain import duration, rank_list
+from traceml.analyzer.formatting import duration, rank_list
 from traceml.analyzer.result import Finding
 
 # A bad rank may hide a second one, and a slow group behind both.

@@ -9,7 +9,7 @@ from traceml.analyzer.diagnoses import thresholds as limits
 from traceml.analyzer.diagnoses.budget import Budget
 from traceml.analyzer.diagnoses.evidence import COMPUTE, Evidence, sentences
 from traceml.analyzer.diagnoses.stalls import Stalls, excess, filling_steps, find_stalls
-from traceml.analyzer.render.plain import duration, percent, plural, rank_list
+from traceml.analyzer.formatting import duration, percent, plural, rank_list
 from traceml.analyzer.result import Finding
 
 # For each phase: the cause, what happens, and what to do.

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from traceml.analyzer.diff import noise
-from traceml.analyzer.diff.peer import SOURCE as PEER
 from traceml.analyzer.diff.result import (
     FindingChanges,
     LayerChange,
@@ -16,6 +15,7 @@ from traceml.analyzer.diff.result import (
     Pair,
     Setting,
 )
+from traceml.analyzer.diff.traceml_ai import SOURCE as PEER
 from traceml.analyzer.result import Finding, Layer, Summary
 
 Summaries = Sequence[Summary]

@@ -8,7 +8,7 @@ broken run.
 from collections.abc import Sequence
 
 from traceml.analyzer.diff.result import Gate, Interval, MemoryChange
-from traceml.analyzer.render.plain import size
+from traceml.analyzer.formatting import size
 
 # A worker's private memory is small and depends on when it is sampled, so percentages mislead.
 _WORKERS_SLACK_BYTES = 64 * 2**20

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from statistics import fmean, median
 
-from traceml.analyzer.diff.peer import SOURCE as PEER
 from traceml.analyzer.diff.result import PhaseChange, Tails, TimeChange
+from traceml.analyzer.diff.traceml_ai import SOURCE as PEER
 from traceml.analyzer.diff.window import Runs, mean_ms
 from traceml.analyzer.result import PhaseTime, StepTime
 from traceml.format.schema import PHASES

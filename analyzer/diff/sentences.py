@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from traceml.analyzer.diff.peer import SOURCE as PEER
 from traceml.analyzer.diff.result import PhaseChange, StepChange, Throughput, TimeChange
 from traceml.analyzer.diff.timing import LEAST_STEPS, Work, world_size
+from traceml.analyzer.diff.traceml_ai import SOURCE as PEER
 from traceml.analyzer.diff.window import Runs, Window, extent
-from traceml.analyzer.render.plain import duration, plural, rank_list
-from traceml.analyzer.render.wording import rate
+from traceml.analyzer.formatting import duration, plural, rank_list, rate
 from traceml.analyzer.result import Summary
 
 # A change is in the tail when the median moved by less than this much of what the mean did.

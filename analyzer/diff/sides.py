@@ -6,10 +6,11 @@ from pathlib import Path
 
 from traceml.analyzer.analyze import analyze
 from traceml.analyzer.diff import stored
-from traceml.analyzer.diff.comparison import Experiment
+from traceml.analyzer.diff.comparison import Experiment, Limits, compare_summaries
+from traceml.analyzer.diff.result import Comparison
 from traceml.analyzer.importers.files import Kind, is_importable, kind_of
 from traceml.analyzer.importers.table import are_parts
-from traceml.analyzer.render.terminal import progress
+from traceml.analyzer.progress import progress
 from traceml.analyzer.result import Summary
 from traceml.analyzer.storage.folder import children, fetched, is_run, open_folder
 from traceml.analyzer.storage.step_range import StepRange
@@ -17,6 +18,15 @@ from traceml.errors import TraceMLError
 from traceml.format.layout import LAUNCHES_DIR, SUMMARY_JSON
 
 _MOST_NAMED = 5
+
+
+Source = str | os.PathLike[str]
+
+
+def compare(
+    base: Source, head: Source, *, steps: str | None = None, limits: Limits | None = None
+) -> Comparison:
+    return compare_summaries(load_side(base, steps), load_side(head, steps), limits or Limits())
 
 
 def load_side(source: str | os.PathLike[str], steps: str | None) -> Experiment:

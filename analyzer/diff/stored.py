@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import msgspec
 
-from traceml.analyzer.diff.peer import from_peer, is_peer_summary
+from traceml.analyzer.diff.traceml_ai import from_peer, is_peer_summary
 from traceml.analyzer.importers.files import head_text, unpacked
 from traceml.analyzer.result import SCHEMA_VERSION, Summary
 from traceml.analyzer.storage.step_range import StepRange

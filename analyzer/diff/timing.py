@@ -10,7 +10,7 @@ from traceml.analyzer.diff import noise
 from traceml.analyzer.diff.pace import MATERIAL_SHARE, PLAIN_ERRORS, machine_pace, without_pace_ms
 from traceml.analyzer.diff.result import Interval, Verdict
 from traceml.analyzer.diff.window import Runs, mean_ms
-from traceml.analyzer.render.plain import plural
+from traceml.analyzer.formatting import plural
 from traceml.analyzer.result import Summary
 from traceml.format.schema import PHASES
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from traceml.analyzer.importers.files import Kind, find_files, kind_of
 from traceml.analyzer.importers.staging import staged
-from traceml.analyzer.render.terminal import progress
+from traceml.analyzer.progress import progress
 from traceml.errors import TraceMLError
 from traceml.format.layout import RankInfo, write_info
 

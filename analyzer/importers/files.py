@@ -11,7 +11,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
-from traceml.analyzer.render.plain import size
+from traceml.analyzer.formatting import size
 from traceml.errors import TraceMLError
 
 # Real traces reach a few gigabytes, and gzip packs them 10 to 30 times.

@@ -11,8 +11,8 @@ from pathlib import Path
 import msgspec
 
 from traceml.analyzer.analyze import Analysis, analyze
-from traceml.analyzer.diff import compare
 from traceml.analyzer.diff.result import Comparison
+from traceml.analyzer.diff.sides import compare
 from traceml.analyzer.live.feed import RECENT_STEPS, has_journals, pause_after
 from traceml.analyzer.result import Summary
 from traceml.analyzer.storage.folder import is_run

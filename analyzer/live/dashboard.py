@@ -86,7 +86,7 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 60  # for a connection that says nothing
 
     def do_GET(self) -> None:
-        from traceml.analyzer.render.templates import fill
+        from traceml.analyzer.report.templates import fill
 
         if not _OWN_HOST.fullmatch(", ".join(self.headers.get_all("Host", []))):
             return self._send(HTTPStatus.FORBIDDEN, "Open the dashboard as localhost.\n")
@@ -100,8 +100,8 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def _page(self) -> tuple[HTTPStatus, str]:
-        from traceml.analyzer.render.html import diff_html, report_html
-        from traceml.analyzer.render.templates import fill
+        from traceml.analyzer.report.html import diff_html, report_html
+        from traceml.analyzer.report.templates import fill
 
         route, _, text = self.path.partition("?")
         query = dict(parse_qsl(text, errors="surrogateescape"))

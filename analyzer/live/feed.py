@@ -53,7 +53,7 @@ def has_journals(path: str | Path) -> bool:
 
 def refresh(path: str, thresholds: "Thresholds | None" = None) -> Update:
     from traceml.analyzer.analyze import analyze
-    from traceml.analyzer.charts.steps import sparkline
+    from traceml.analyzer.report.charts.steps import sparkline
 
     try:
         analysis = analyze(path, thresholds=thresholds, last=RECENT_STEPS)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TextIO
 from traceml.analyzer.live.feed import Update, feed, updates
 from traceml.analyzer.live.footer import can_hold_footer, footer
 from traceml.analyzer.live.panel import log_line, panel_lines
-from traceml.analyzer.render.terminal import wants_colour
+from traceml.analyzer.report.colours import wants_colour
 from traceml.errors import TraceMLError
 
 if TYPE_CHECKING:

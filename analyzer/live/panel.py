@@ -5,11 +5,12 @@ import io
 from rich.console import Console
 from rich.text import Text
 
+from traceml.analyzer.escaping import printable
+from traceml.analyzer.formatting import duration, percent, plural, rate
 from traceml.analyzer.live.feed import Update
-from traceml.analyzer.render import wording
-from traceml.analyzer.render.card import wrap
-from traceml.analyzer.render.palette import PHASE_COLOURS, SEVERITY_COLOURS, terminal_code
-from traceml.analyzer.render.plain import duration, percent, plural, printable
+from traceml.analyzer.report import wording
+from traceml.analyzer.report.card import wrap
+from traceml.analyzer.report.colours import PHASE_COLOURS, SEVERITY_COLOURS, terminal_code
 from traceml.analyzer.result import Summary
 
 WAITING = "Waiting for the first steps."
@@ -99,8 +100,8 @@ def _rate(summary: Summary) -> str:
     time = summary.step_time
     if not time.mean_ms:
         return ""
-    samples = f", {wording.rate(time.samples_per_s)} samples/s" if time.samples_per_s else ""
-    return f"{wording.rate(1000 / time.mean_ms)} steps/s, {duration(time.mean_ms)} each{samples}"
+    samples = f", {rate(time.samples_per_s)} samples/s" if time.samples_per_s else ""
+    return f"{rate(1000 / time.mean_ms)} steps/s, {duration(time.mean_ms)} each{samples}"
 
 
 def _sparkline(values: tuple[float, ...], room: int, unicode: bool) -> str:

@@ -11,7 +11,7 @@ from traceml.analyzer.aggregates.queries import Results
 from traceml.analyzer.aggregates.reduce import PERCENTILE_ERROR
 from traceml.analyzer.diagnoses import diagnose
 from traceml.analyzer.diagnoses.thresholds import Thresholds
-from traceml.analyzer.render.plain import plural
+from traceml.analyzer.formatting import plural
 from traceml.analyzer.result import SCHEMA_VERSION, RunInfo, Summary
 from traceml.analyzer.storage.states import run_state
 from traceml.analyzer.storage.step_range import StepRange

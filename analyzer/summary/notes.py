@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from traceml.analyzer.aggregates.frames import Aggregates
-from traceml.analyzer.render.plain import plural, printable, rank_list
+from traceml.analyzer.escaping import printable
+from traceml.analyzer.formatting import plural, rank_list
 from traceml.analyzer.storage.states import RankState, last_attempt, missing_ranks
 from traceml.analyzer.storage.store import Store
 from traceml.analyzer.storage.tables import IMPORTED, OpenRun

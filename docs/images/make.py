@@ -14,8 +14,8 @@ from rich.console import Console
 from rich.text import Text
 
 from traceml.analyzer.analyze import analyze
-from traceml.analyzer.render.card import WIDTH
-from traceml.analyzer.render.report import render
+from traceml.analyzer.report.card import WIDTH
+from traceml.analyzer.report.formats import render
 
 HERE = Path(__file__).resolve().parent
 # Without these Chromium calls home as it starts.

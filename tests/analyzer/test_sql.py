@@ -117,7 +117,7 @@ atexit.register(lambda: print(run.sql("select count(*) from steps").item()))
 def test_ctrl_c_stops_a_result_that_is_being_written(tmp_path):
     code = """
 import os, signal, threading
-from traceml.analyzer.render.rows import WRITERS
+from traceml.analyzer.report.query_results import WRITERS
 from traceml.cli import main
 def write(*args, write=WRITERS["csv"]):
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()

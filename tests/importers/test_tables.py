@@ -12,7 +12,8 @@ import traceml
 from tests.build import build_run
 from tests.importers.sources import Imported, refusal, write
 from tests.processes import cli
-from traceml.analyzer.importers import duplicates, sheets, staging
+from traceml.analyzer.importers import staging
+from traceml.analyzer.importers.table import duplicates, sheets
 
 CLEAN = """\
 step,rank,group,wall_ms,input_ms,forward_ms,samples,warmup

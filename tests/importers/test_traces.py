@@ -20,9 +20,10 @@ from tests.importers.sources import (
     simple_profile,
     write,
 )
-from traceml.analyzer.importers import chrome, files
-from traceml.analyzer.importers.events import load_trace
+from traceml.analyzer.importers import files
 from traceml.analyzer.importers.files import is_importable
+from traceml.analyzer.importers.profiler import trace_json
+from traceml.analyzer.importers.profiler.events import load_trace
 
 
 @pytest.fixture
@@ -235,7 +236,7 @@ def test_neither_the_spelling_nor_the_size_of_a_read_changes_the_result(
     spelling, tmp_path, read, monkeypatch
 ):
     expected = read(simple_profile(steps=10)).steps
-    monkeypatch.setattr(chrome, "CHUNK_BYTES", 300)
+    monkeypatch.setattr(trace_json, "CHUNK_BYTES", 300)
     path = write(tmp_path / "other.json", SPELLINGS[spelling](simple_profile(steps=10)))
     assert_frame_equal(Imported(tmp_path, path).steps, expected)
 
@@ -295,7 +296,7 @@ def test_a_file_past_a_limit_is_refused(tmp_path, monkeypatch):
     bomb = write(tmp_path / "bomb.json.gz", gzip.compress(b'{"traceEvents": [') + spaces * 1000)
     assert "unpacks to over 250 times its size" in refusal(tmp_path, bomb)
 
-    monkeypatch.setattr(chrome, "MAX_PIECE_BYTES", 2**21)
+    monkeypatch.setattr(trace_json, "MAX_PIECE_BYTES", 2**21)
     assert "no valid event in 2.0 MiB" in refusal(tmp_path, bomb)
     monkeypatch.setattr(files, "MAX_FILE_BYTES", 2**19)
     small = write(tmp_path / "small.json.gz", gzip.compress(b'{"traceEvents": [') + spaces)

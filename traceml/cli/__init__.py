@@ -78,7 +78,7 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     except TraceMLError as error:
-        from traceml.analyzer.render.plain import printable
+        from traceml.analyzer.escaping import printable
 
         print(f"traceml: {printable(str(error), newlines=True)}", file=sys.stderr)
         sys.exit(2)

@@ -42,7 +42,7 @@ def analyze(
       traceml analyze sample_traces/input_bound
     """
     from traceml.analyzer import analyze as analysis
-    from traceml.analyzer.render.report import render
+    from traceml.analyzer.report.formats import render
 
     check_outputs(format, outputs)
     thresholds = None if warning is None and critical is None else _thresholds(warning, critical)

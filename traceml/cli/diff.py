@@ -38,11 +38,11 @@ def diff(
     Example:
       traceml diff sample_traces/input_bound sample_traces/input_fixed --fail-above 5
     """
-    from traceml.analyzer.diff import compare
     from traceml.analyzer.diff.comparison import Limits
     from traceml.analyzer.diff.gates import exit_code
-    from traceml.analyzer.render.diff_text import render
-    from traceml.analyzer.render.plain import printable
+    from traceml.analyzer.diff.sides import compare
+    from traceml.analyzer.escaping import printable
+    from traceml.analyzer.report.diff_text import render
 
     check_outputs(format, outputs)
     limits = Limits(noise_floor, fail_above, fail_memory_above)

@@ -38,15 +38,15 @@ def export(
     """
     import gzip
 
-    from traceml.analyzer.charts.timeline import timeline
-    from traceml.analyzer.render.perfetto import perfetto_json
-    from traceml.analyzer.render.terminal import progress
+    from traceml.analyzer.progress import progress
+    from traceml.analyzer.report.charts.timeline import timeline
+    from traceml.analyzer.report.perfetto import perfetto_json
     from traceml.analyzer.run import Run, open_database
 
     database = open_database([run], steps)
     say_omissions(database)
     with progress("Laying out the steps"):
-        laid_out = timeline(Run(database, warned=True))
+        laid_out = timeline(Run(database, warned=True).sql)
     for path in outputs or ():
         with (
             replacing(path) as temporary,

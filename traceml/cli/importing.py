@@ -45,8 +45,9 @@ def import_(
       printf 'iter,seconds\\n0,0.21\\n1,0.20\\n' > log.csv
       traceml import log.csv -o imported --column step=iter --column wall_s=seconds
     """
+    from traceml.analyzer.escaping import printable
+    from traceml.analyzer.formatting import plural
     from traceml.analyzer.importers import import_run
-    from traceml.analyzer.render.plain import plural, printable
     from traceml.analyzer.storage.folder import fetched
 
     if "://" in output:

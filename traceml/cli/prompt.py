@@ -6,8 +6,8 @@ import sys
 import duckdb
 
 from traceml.analyzer import views
-from traceml.analyzer.render.plain import printable
-from traceml.analyzer.render.rows import WRITERS, aligned
+from traceml.analyzer.escaping import printable
+from traceml.analyzer.report.query_results import WRITERS, aligned
 from traceml.analyzer.run import execute
 from traceml.analyzer.views.database import Database
 from traceml.errors import TraceMLError

@@ -45,8 +45,8 @@ def sql(
     Example:
       traceml sql sample_traces/healthy -q "select avg(wall_ms) from steps"
     """
-    from traceml.analyzer.render.plain import printable
-    from traceml.analyzer.render.terminal import progress
+    from traceml.analyzer.escaping import printable
+    from traceml.analyzer.progress import progress
     from traceml.analyzer.run import execute, open_database
     from traceml.cli.prompt import prompt
 
@@ -69,7 +69,7 @@ def sql(
 
 
 def _write(path: Path | None, format: str, relation: "DuckDBPyRelation | None") -> None:
-    from traceml.analyzer.render.rows import WRITERS
+    from traceml.analyzer.report.query_results import WRITERS
 
     if relation is None:
         raise TraceMLError("The query gives no result. End it with a select.")

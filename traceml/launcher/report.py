@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 
 from traceml.analyzer.analyze import Analysis, analyze
-from traceml.analyzer.render.plain import printable
-from traceml.analyzer.render.report import render
-from traceml.analyzer.render.terminal import wants_colour
+from traceml.analyzer.escaping import printable
+from traceml.analyzer.report.colours import wants_colour
+from traceml.analyzer.report.formats import render
 from traceml.errors import TraceMLError
 from traceml.format.layout import (
     LAUNCHES_DIR,

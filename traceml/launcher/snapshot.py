@@ -6,7 +6,7 @@ import sys
 import time
 
 from traceml.analyzer.analyze import analyze
-from traceml.analyzer.render.report import render
+from traceml.analyzer.report.formats import render
 from traceml.analyzer.result import to_dict
 from traceml.analyzer.storage.store import Store, open_store
 from traceml.errors import TraceMLError

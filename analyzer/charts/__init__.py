@@ -1,1 +1,0 @@
-"""Computes what charts and the timeline show. Drawing them is left to `render`."""

@@ -1,0 +1,129 @@
+"""What the job waited for at each moment of the GPU's timeline, in a profiler trace."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from traceml.analyzer.importers.profiler.events import Role, Rows, Trace
+from traceml.analyzer.importers.profiler.host_phases import Host
+from traceml.analyzer.importers.profiler.intervals import (
+    Intervals,
+    Timeline,
+    Times,
+    distinct,
+    union,
+)
+from traceml.analyzer.importers.profiler.step_boundaries import Steps
+from traceml.format.schema import PHASES
+
+DEVICE_ROLES = (Role.KERNEL, Role.COLLECTIVE, Role.UPLOAD, Role.COPY)
+# An idle GPU starts and ends a small kernel within this long of its launch.
+_CAUGHT_UP_US = 100.0
+# A first kernel that waits this long is queued behind work from before the profile.
+_BACKLOG_US = 1000.0
+
+
+@dataclass(frozen=True)
+class Work:
+    """Work on the device, in the order in which it started, and when the host launched it."""
+
+    rows: Rows
+    launched: Times
+
+    def done_by(self, moments: Times) -> Times:
+        """When the device had done what the host had launched by each moment."""
+        order = np.argsort(self.launched, kind="stable")
+        reach = np.append(-np.inf, np.maximum.accumulate(self.rows["end"][order]))
+        done: Times = np.maximum(moments, reach[np.searchsorted(self.launched[order], moments)])
+        return done
+
+
+def work_of(trace: Trace, *roles: Role) -> Work:
+    rows = trace.rows(*roles)
+    calls = trace.rows(Role.LAUNCH, Role.GRAPH_LAUNCH, Role.BLOCKING_CALL)
+    calls = calls[calls["link"] >= 0]
+    if not len(calls):
+        return Work(rows, rows["start"])
+    calls = calls[np.argsort(calls["link"], kind="stable")]
+    call = calls[np.minimum(np.searchsorted(calls["link"], rows["link"]), len(calls) - 1)]
+    launched = np.where(call["link"] == rows["link"], call["start"], rows["start"])
+    # Ids count up, so work with a lower id than any call, done before theirs, is from earlier.
+    first_known = rows["start"][call["link"] == rows["link"]].min(initial=np.inf)
+    earlier = (rows["link"] < calls["link"][0]) & (rows["start"] < first_known)
+    return Work(rows, np.where(earlier & np.isfinite(first_known), -np.inf, launched))
+
+
+@dataclass(frozen=True)
+class Device:
+    steps: Intervals
+    timeline: Timeline  # labels are positions in PHASES
+    busy_us: Times
+    exposed_comm_us: Times
+    caught_up_forward: list[bool | None]
+    caught_up_backward: list[bool | None]
+
+
+def device_phases(trace: Trace, steps: Steps, host: Host) -> Device:
+    """Charge each moment to the first of these that holds.
+
+    1. Compute is running: the phase that launched it. Whatever it overlaps costs nothing.
+    2. A collective or an upload is running, and the job waits for it: `sync` or `h2d`.
+    3. Compute is queued and about to start: the phase that launched it.
+    4. The GPU waits for the host: the host's phase.
+    """
+    compute = work_of(trace, Role.KERNEL, Role.COPY)
+    windows = _windows(trace, steps, compute)
+    rows = compute.rows
+    running = union(rows["start"], rows["end"])
+    known = np.isfinite(compute.launched) & (compute.launched < rows["start"])
+    queued = union(compute.launched[known], rows["start"][known])
+    collectives, uploads = trace.during(Role.COLLECTIVE), trace.during(Role.UPLOAD)
+    blocked = trace.during(Role.BLOCKING_CALL, threads=steps.threads)
+    parts = [running, queued, collectives, uploads, windows]
+    if len(collectives) or len(uploads):
+        parts += [blocked, host.working]
+    edges = distinct(host.timeline.edges, rows["start"], *(part.edges for part in parts))
+
+    # With nothing queued, a host that is at work of its own is not held up by a transfer.
+    is_running, is_queued = running.holds(edges), queued.holds(edges)
+    waits = is_queued | blocked.holds(edges) | ~host.working.holds(edges)
+    communicates, is_uploading = collectives.holds(edges), uploads.holds(edges)
+    launched_in = np.append(host.timeline.at(compute.launched), 0)
+    upcoming = np.searchsorted(rows["start"], edges, side="right")
+    # Of the work that has started, that which runs longest.
+    longest = rows["end"] == np.maximum.accumulate(rows["end"])
+    current = np.append(0, np.maximum.accumulate(np.arange(len(rows)) * longest))[upcoming]
+    labels = np.select(
+        [is_running, communicates & waits, is_uploading & waits, is_queued],
+        [launched_in[current], PHASES.index("sync"), PHASES.index("h2d"), launched_in[upcoming]],
+        host.timeline.at(edges),
+    )
+
+    def caught_up(passes: Intervals) -> list[bool | None]:
+        idle = compute.done_by(passes.end) - passes.end < _CAUGHT_UP_US
+        last = dict(zip(steps.host.index(passes.start).tolist(), idle.tolist(), strict=True))
+        return [last.get(step) for step in range(len(windows))]
+
+    busy = is_running | communicates | is_uploading
+    return Device(
+        windows,
+        Timeline(edges, labels),
+        Timeline(edges, busy.astype(np.intp)).time(1, windows),
+        Timeline(edges, (communicates & ~is_running).astype(np.intp)).time(1, windows),
+        caught_up(host.forward),
+        caught_up(host.backward),
+    )
+
+
+def _windows(trace: Trace, steps: Steps, compute: Work) -> Intervals:
+    """A step ends when the host has ended it and the GPU has done its compute."""
+    start, end = compute.done_by(steps.host.start), compute.done_by(steps.host.end)
+    # The profiler does not record the backlog that it starts behind. It shows in the wait of the
+    # first kernel, in a job whose GPU also lags at the end of the step.
+    first = np.flatnonzero(steps.host.index(compute.launched) == 0)[:1]
+    if len(first) and end[0] - steps.host.end[0] > _BACKLOG_US:
+        began = compute.rows["start"][first[0]]
+        waited_from = work_of(trace, *DEVICE_ROLES).done_by(compute.launched[first])[0]
+        if began - waited_from > _BACKLOG_US:
+            start[0] = max(start[0], began)
+    return Intervals(start, end)

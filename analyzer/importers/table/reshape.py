@@ -1,0 +1,82 @@
+"""Tables that must be seen whole: a row per metric, or a cumulative clock for step times."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import polars as pl
+
+from traceml.analyzer.importers.table.cells import refuse
+from traceml.analyzer.importers.table.columns import ELAPSED, Column, Names, normal
+from traceml.analyzer.importers.table.sheets import ROW, Sheet
+from traceml.errors import TraceMLError
+
+
+def joined(sheets: Iterable[Sheet]) -> Sheet:
+    parts = list(sheets)
+    cells = pl.concat([part.cells for part in parts], how="diagonal_relaxed")
+    return dataclasses.replace(parts[-1], cells=cells)
+
+
+def widened(sheet: Sheet, names: Names) -> Sheet:
+    """MLflow's rows of key, value and step as a row per step, with a column per key."""
+    header_of = {normal(header): header for header in sheet.cells.columns if header != ROW}
+    key, value = header_of.pop("key"), header_of.pop("value")
+    cells = sheet.cells.with_columns(pl.col(key).cast(pl.String).str.strip_chars())
+    keys = cells[key].drop_nulls().unique(maintain_order=True).to_list()
+    # A metric that is called like a column, such as "step", gives way to the column.
+    keys = [name for name in keys if normal(name) not in header_of]
+    headers = [*(header for header in sheet.headers if header not in (key, value)), *keys]
+    columns = names.resolve(sheet.path, headers)
+    index = [
+        columns[name].header
+        for name in ("run", "attempt", "rank", "step")
+        if name in columns and columns[name].header not in keys
+    ]
+    if columns["step"].header not in index:
+        raise TraceMLError(f"{sheet.path} has a row per metric, so its step must be a column.")
+    metrics = [column.header for column in columns.values() if column.header in keys]
+    if metrics:
+        cells = cells.filter(pl.col(key).is_in(metrics))
+    refuse(
+        sheet,
+        cells,
+        ~pl.struct(key, *index).is_first_distinct(),
+        lambda row: (
+            f"a duplicate: {row[key]} already has a value at step {row[index[-1]]}. "
+            "Export one run at a time."
+        ),
+    )
+    wide = cells.group_by(index, maintain_order=True).agg(
+        pl.col(ROW).first(),
+        *(pl.col(header).last() for header in header_of.values() if header not in index),
+        *(pl.col(value).filter(pl.col(key) == name).first().alias(name) for name in metrics),
+    )
+    return dataclasses.replace(sheet, headers=headers, cells=wide)
+
+
+def from_clock(sheet: Sheet, rows: pl.DataFrame, clock: Column, notes: list[str]) -> pl.DataFrame:
+    """Each step's time, as the clock's advance since the same rank's previous row."""
+    rank = ("attempt", "rank")
+    rows = rows.sort(*rank, "step").with_columns(
+        wall_us=pl.col(ELAPSED).diff().over(rank), steps=pl.col("step").diff().over(rank)
+    )
+    refuse(sheet, rows, pl.col("steps") == 0, lambda _: "a duplicate of an earlier step.")
+    refuse(
+        sheet,
+        rows,
+        pl.col("wall_us") < 0,
+        lambda _: (
+            f"{clock.header} goes backwards, so it is not a cumulative clock. If the job "
+            "restarted here, number its parts in a column called attempt."
+        ),
+    )
+    notes.append(
+        f"Step times are differences of {clock.header}, so each rank's first row is left out."
+    )
+    if (rows["steps"] > 1).any():
+        notes.append(
+            "Where the table skips steps, a row's time is the mean of the steps since the "
+            "previous row, which hides their tails."
+        )
+    mean = (pl.col("wall_us") / pl.col("steps")).round().cast(pl.Int64)
+    return rows.with_columns(wall_us=mean).drop_nulls("wall_us").drop("steps", ELAPSED)

@@ -1,0 +1,1 @@
+"""Computes what charts and the timeline show. Drawing them is left to the templates."""

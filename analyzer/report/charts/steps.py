@@ -1,0 +1,224 @@
+"""Charts of the steps, computed from the aggregates and bounded in size.
+
+Wherever points are merged, the largest of them is kept, so a spike survives any zoom level.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Literal
+
+import polars as pl
+
+from traceml.analyzer.aggregates.frames import Aggregates
+from traceml.analyzer.report.charts.data import (
+    Chart,
+    Level,
+    Line,
+    Mark,
+    merge,
+    number,
+    peaks,
+    rounded,
+)
+from traceml.analyzer.report.charts.ranks import heat_map
+from traceml.analyzer.report.charts.system import system_charts
+from traceml.analyzer.result import Summary
+from traceml.format.schema import PHASES
+
+# Points of the phase chart at each zoom level. The finest takes about 1 MB with every phase.
+_LEVEL_POINTS = (400, 2_000, 10_000)
+_HISTOGRAM_BINS = 60
+# A stall takes this many times as long as the steps around it, and this much longer.
+_STALL_RATIO, _STALL_LEAST_MS, _STALL_WINDOW = 2.0, 2.0, 31
+_MOST_STALLS = 200
+_MOST_ATTEMPT_MARKS = 50
+# One enormous step would flatten all the others, so the axis stops at this many ordinary ones.
+_CEILING_RATIO = 4.0
+
+
+def charts(summary: Summary, aggregates: Aggregates) -> dict[str, Chart]:
+    """Every chart that there is data for, by name."""
+    found = dict(system_charts(summary, aggregates.system))
+    if aggregates.series.is_empty():
+        return found
+    axis = _StepAxis(aggregates)
+    steady = axis.place(aggregates.series)
+    memory = {
+        "training process": "rss_bytes",
+        "GPU allocated": "gpu_allocated_bytes",
+        "GPU reserved": "gpu_reserved_bytes",
+    }
+    gpu = {
+        "busy": "gpu_busy_ms",
+        "idle": "gpu_idle_ms",
+        "exposed communication": "gpu_exposed_comm_ms",
+    }
+    candidates = {
+        "phases": _phases(summary, aggregates, axis),
+        "distribution": _distribution(summary, aggregates.histograms),
+        "ranks": heat_map(summary, axis.place(aggregates.cells), axis.attempts),
+        "memory": _memory(steady, memory, axis),
+        "gpu-time": _over_steps(steady, gpu, "ms", axis),
+    }
+    return {name: chart for name, chart in candidates.items() if chart} | found
+
+
+def overlay(base: Summary, head: Summary) -> Chart | None:
+    """The step times of two runs, against the steps since each one's warm-up."""
+    sides = {"base": base.step_time.blocks, "head": head.step_time.blocks}
+    ends = {name: list(accumulate(x.steps for x in blocks)) for name, blocks in sides.items()}
+    if not all(ends.values()):
+        return None
+    edges = sorted({0, *ends["base"], *ends["head"]})
+    lines = []
+    for name, blocks in sides.items():
+        places = (bisect_right(ends[name], x) for x in edges[:-1])
+        lines.append(Line(name, [blocks[i].wall_ms if i < len(blocks) else None for i in places]))
+    return Chart("step", "ms", [Level(list(edges[:-1]), lines, list(edges[1:]))])
+
+
+def sparkline(series: pl.DataFrame, points: int) -> tuple[float, ...]:
+    """The slowest step of each of `points` stretches."""
+    if series.is_empty():
+        return ()
+    return tuple(merge(series, points, pl.col("wall_ms").max())["wall_ms"].fill_null(0))
+
+
+class _StepAxis:
+    """Lays attempts end to end, because each may count its steps from 0 again."""
+
+    def __init__(self, aggregates: Aggregates) -> None:
+        self.attempts: list[tuple[int, int, int]] = []
+        keys = pl.concat(
+            [
+                aggregates.series.select("attempt", "step", end=pl.col("step") + pl.col("steps")),
+                aggregates.warmup.select("attempt", "step", end=pl.col("step") + 1),
+            ],
+            how="vertical_relaxed",
+        )
+        spans = keys.group_by("attempt").agg(pl.col("step").min(), pl.col("end").max())
+        self._spans = spans.sort("attempt").rows()
+        free = 0
+        for attempt, first, end in self._spans:
+            offset = max(free - first, 0) if self.attempts else 0
+            self.attempts.append((first + offset, attempt, offset))
+            free = end + offset
+
+    def place(self, frame: pl.DataFrame) -> pl.DataFrame:
+        offsets = {attempt: offset for _, attempt, offset in self.attempts}
+        offset = pl.col("attempt").replace_strict(offsets, default=0, return_dtype=pl.Int64)
+        return frame.with_columns(x=pl.col("step") + offset)
+
+    def latest(self, step: int) -> int | None:
+        """Where the last attempt that reached `step` has it."""
+        pairs = reversed(list(zip(self._spans, self.attempts, strict=True)))
+        return next((step + at[2] for span, at in pairs if span[1] <= step < span[2]), None)
+
+
+def _phases(summary: Summary, aggregates: Aggregates, axis: _StepAxis) -> Chart:
+    steady = axis.place(aggregates.series).with_columns(warm=False)
+    warmup = axis.place(aggregates.warmup).with_columns(warm=True, steps=1, wall_max_ms="wall_ms")
+    rows = pl.concat([steady, warmup], how="diagonal_relaxed").sort("x")
+    names = [name for name in PHASES if rows[f"{name}_ms"].max()]
+    means = [
+        (pl.col(f"{name}_ms") * pl.col("steps")).sum() / pl.col("steps").sum()
+        for name in names or ["wall"]
+    ]
+    kept = [pl.col("x").first(), pl.col("wall_max_ms").max(), pl.col("steps").sum(), *means]
+    levels, has_peaks = [], len(rows) > _LEVEL_POINTS[0] or summary.run.ranks > 1
+    for points in _LEVEL_POINTS:
+        merged = merge(rows, points, *kept, apart=["warm"] if len(axis.attempts) < points else [])
+        lines = [Line(name, rounded(merged[f"{name}_ms"]), "area") for name in names or ["wall"]]
+        if has_peaks:
+            lines.append(Line("slowest", rounded(merged["wall_max_ms"]), "peak"))
+        until = merged["x"] + merged["steps"]
+        levels.append(Level(merged["x"].to_list(), lines, until.to_list()))
+        if points >= len(rows):
+            break
+    ordinary = number(steady["wall_max_ms"].quantile(0.97, "lower"))
+    ceiling = min(_CEILING_RATIO * ordinary, 1.25 * number(steady["wall_max_ms"].max()))
+    marks = [*_changes(summary, axis), *_stalls(steady, names)]
+    spans = warmup.group_by("attempt").agg(first=pl.col("x").min(), last=pl.col("x").max())
+    for _, first, last in spans.sort("attempt").head(_MOST_ATTEMPT_MARKS).rows():
+        marks.append(Mark("span", first, "warm-up", last + 1))
+    cut = number(rows["wall_max_ms"].max()) > ceiling > 0
+    return Chart("step", "ms", levels, marks, axis.attempts, ceiling if cut else None)
+
+
+def _stalls(steady: pl.DataFrame, phases: list[str]) -> Iterator[Mark]:
+    def usual(column: str) -> pl.Expr:
+        return pl.col(column).rolling_median(_STALL_WINDOW, center=True, min_samples=5)
+
+    peak, typical = pl.col("wall_max_ms"), usual("wall_ms")
+    # Waiting grows on the other ranks by as much as the cause does on one, so it is blamed last.
+    excess = [
+        (pl.col("sync_min_ms" if name == "sync" else f"{name}_max_ms") - usual(f"{name}_ms"))
+        .fill_null(0)
+        .alias(name)
+        for name in phases
+    ]
+    stalled = (peak > _STALL_RATIO * typical) & (peak > typical + _STALL_LEAST_MS)
+    x = pl.col("x") + pl.col("slowest_step") - pl.col("step")
+    stalls = steady.select(x, peak, *excess, stalled=stalled).filter("stalled")
+    for row in stalls.top_k(_MOST_STALLS, by=peak).sort("x").iter_rows(named=True):
+        phase = max(phases, key=row.__getitem__, default=None)
+        yield Mark("stall", row["x"], "stall", row["wall_max_ms"], phase)
+
+
+def _changes(summary: Summary, axis: _StepAxis) -> Iterator[Mark]:
+    for finding in summary.findings:
+        if finding.onset_step is not None and (x := axis.latest(finding.onset_step)) is not None:
+            yield Mark("change", x, f"{finding.status} from step {finding.onset_step}")
+    for x, attempt, _ in axis.attempts[1:_MOST_ATTEMPT_MARKS]:
+        yield Mark("guide", x, f"attempt {attempt}")
+
+
+def _distribution(summary: Summary, histograms: pl.DataFrame) -> Chart | None:
+    wall = histograms.filter((pl.col("timing") == "wall") & (pl.col("ms") > 0))
+    low, high = number(wall["ms"].min()), number(wall["ms"].max())
+    if low == high:
+        return None
+    log_x = high > 8 * low
+    # More bins than distinct times would draw a comb.
+    bins = min(_HISTOGRAM_BINS, max(len(wall), 8))
+    if log_x:
+        edges = [low * (high / low) ** (index / bins) for index in range(bins + 1)]
+    else:
+        edges = [low + (high - low) * index / bins for index in range(bins + 1)]
+    counts = [0.0] * bins
+    places = pl.Series(edges[1:-1]).search_sorted(wall["ms"].cast(pl.Float64), "right")
+    for place, rows in zip(places, wall["rows"], strict=True):
+        counts[place] += rows
+    time = summary.step_time
+    tails = {"p50": time.p50_ms, "p90": time.p90_ms, "p99": time.p99_ms}
+    marks = [Mark("guide", ms, name) for name, ms in tails.items() if ms is not None]
+    level = Level(edges[:-1], [Line("steps", list(counts), "bars")], edges[1:])
+    return Chart("ms", "steps", [level], marks, log_x=log_x)
+
+
+def _over_steps(
+    steady: pl.DataFrame, columns: dict[str, str], unit: Literal["ms", "bytes"], axis: _StepAxis
+) -> Chart | None:
+    level = peaks(steady, columns)
+    return Chart("step", unit, [level], attempts=axis.attempts) if level else None
+
+
+def _memory(steady: pl.DataFrame, columns: dict[str, str], axis: _StepAxis) -> Chart | None:
+    if (chart := _over_steps(steady, columns, "bytes", axis)) is None:
+        return None
+    level = chart.levels[0]
+    # A restart frees everything, so a trend belongs to one attempt.
+    last = steady.filter(pl.col("attempt") == pl.col("attempt").max())
+    for label in ("training process", "GPU allocated"):
+        points = last.select("x", columns[label]).drop_nulls()
+        if (third := len(points) // 3) < 3:
+            continue
+        # Through the medians of the first and last thirds, which no spike moves.
+        (x0, y0), (x1, y1) = points.head(third).median().row(0), points.tail(third).median().row(0)
+        if y0 == y1 or x0 == x1:
+            continue
+        slope = chart.trends[label] = (y1 - y0) / (x1 - x0)
+        line = [round(y0 + slope * (x - x0)) if x >= points["x"][0] else None for x in level.x]
+        level.lines.append(Line(f"{label}, trend", line, "trend"))
+    return chart

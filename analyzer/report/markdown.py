@@ -1,0 +1,45 @@
+"""The card as Markdown, for a pull request or a bug report."""
+
+import re
+
+from traceml.analyzer.escaping import markdown, printable
+from traceml.analyzer.formatting import duration, percent
+from traceml.analyzer.report import wording
+from traceml.analyzer.result import Finding, Summary
+
+
+def markdown_report(summary: Summary) -> str:
+    lines = [f"## TraceML: {markdown(summary.run.name)}", "", markdown(wording.run_line(summary))]
+    for place, finding in enumerate(summary.findings):
+        lines += _finding("Also" if place else "Verdict", finding)
+    if step := wording.step_line(summary):
+        lines += ["", "### Step time", "", f"{step}.", *_phases(summary)]
+    if facts := wording.facts(summary):
+        lines += ["", "### Details", "", "| Topic | Measured |", "|---|---|"]
+    for label, texts in facts.items():
+        lines += [
+            f"| {'' if row else label} | {markdown(text)} |" for row, text in enumerate(texts)
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def _finding(label: str, finding: Finding) -> list[str]:
+    details = ", ".join(filter(None, [finding.severity, wording.qualifier(finding)]))
+    lines = ["", f"### {label}: {finding.status} ({markdown(details)})", ""]
+    lines += [f"- **{name}:** {markdown(text)}" for name, text in wording.explanation(finding)]
+    if finding.sql:
+        # Longer than any run of backticks in the query, which may quote the user's names.
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", finding.sql))])
+        lines += ["", f"{fence}sql", printable(finding.sql, newlines=True), fence]
+    return lines
+
+
+def _phases(summary: Summary) -> list[str]:
+    rows = []
+    for name, time in wording.shown_phases(summary).items():
+        tails = " | ".join(map(duration, (time.p50_ms, time.p99_ms, time.max_ms)))
+        rows.append(f"| {name} | {duration(time.mean_ms)} | {percent(time.share)} | {tails} |")
+    for name, ms in wording.user_phases(summary):
+        rows.append(f"| other: {markdown(name)} | {duration(ms)} | | | | |")
+    header = ["", "| Phase | Mean | Share | p50 | p99 | Max |", "|---|--:|--:|--:|--:|--:|"]
+    return header + rows if rows else []

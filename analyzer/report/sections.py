@@ -1,0 +1,203 @@
+"""What the HTML report holds below the findings, and which part of it proves each finding."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from traceml.analyzer.aggregates.frames import Aggregates
+from traceml.analyzer.formatting import duration, percent, rank_list, size
+from traceml.analyzer.report import wording
+from traceml.analyzer.report.charts.data import Chart
+from traceml.analyzer.report.charts.steps import charts
+from traceml.analyzer.result import Finding, Layer, Summary
+from traceml.analyzer.storage.states import RankState, last_attempt
+
+# These keep the file small whatever the run holds. SQL has the rest.
+_MOST_ROWS = 300
+_MOST_PLACES, _MOST_STACKS = 40, 4
+_LONGEST_STACK, _LONGEST_KEY, _ENVIRONMENT_TEXT = 2_000, 100, 50_000
+
+_ZOOM = "Drag to zoom, double-click to zoom out."
+_CHARTS = {
+    "phases": ("Phases over steps", f"A bar is the mean of its steps and of all ranks. {_ZOOM}"),
+    "distribution": ("Distribution of step time", "Steps of every rank, without warm-up."),
+    "ranks": (
+        "Own work by rank and step",
+        "A step less its wait for other ranks, at its highest in each cell. "
+        "A row that stands out is a slow rank; a column is a slow step.",
+    ),
+    "memory": ("Memory over steps", "The highest of any rank."),
+    "memory-over-time": ("Memory over time", "The highest of any rank."),
+    "host-memory": ("Host memory", "The highest of any rank's host."),
+    "gpu-time": ("GPU time per step", ""),
+    "gpu": ("GPU use", "The mean of all ranks."),
+    "cpu": ("CPU use", "100% is one core; for the whole host, it is every core the job may use."),
+    "disk": ("Disk traffic", "The mean of all ranks."),
+}
+# The card's groups of lines go under the first of these charts that there is.
+_FACTS = {
+    "Slowest": ("phases",),
+    "Drift": ("phases",),
+    "Warm-up": ("phases",),
+    "Tails": ("distribution",),
+    "Ranks": ("ranks",),
+    "Memory": ("memory", "memory-over-time"),
+    "CPU": ("cpu",),
+    "Disk": ("disk",),
+    "GPU": ("gpu-time", "gpu"),
+}
+# Sections that show the evidence, the best first: by cause, or else by the status's last word.
+_PROOFS = {
+    "launch_overhead": ("gpu-time", "gpu", "phases"),
+    "cpu_contention": ("cpu", "phases"),
+    "user_code": ("phases", "hot-lines"),
+    "workers": ("memory-over-time",),
+    "host": ("host-memory", "memory"),
+    "STRAGGLER": ("ranks",),
+    "COMMUNICATION-BOUND": ("phases", "ranks"),
+    "COMPUTE-BOUND": ("phases", "layers"),
+    "CREEP": ("memory", "memory-over-time"),
+    "PRESSURE": ("memory", "memory-over-time"),
+    "HANG": ("last-seen",),
+    "CRASH": ("last-seen",),
+    "MISCONFIGURED": ("environment",),
+    "DATA": ("notes",),
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    text_columns: int = 1  # the others hold figures
+    title: str = ""
+
+
+@dataclass(frozen=True)
+class Section:
+    name: str
+    title: str
+    hint: str = ""
+    chart: Chart | None = None
+    facts: dict[str, list[str]] = field(default_factory=dict)
+    tables: Sequence[Table] = ()
+    listings: Sequence[tuple[str, str]] = ()  # a label, and text that is shown on request
+
+
+def sections(summary: Summary, aggregates: Aggregates) -> list[Section]:
+    """Those that have data. The proof of the verdict leads, so that it is on the first screen."""
+    drawn, facts = charts(summary, aggregates), wording.facts(summary)
+    homes = {label: next((n for n in names if n in drawn), None) for label, names in _FACTS.items()}
+    found = []
+    for name, (title, hint) in _CHARTS.items():
+        if chart := drawn.get(name):
+            own = {label: facts[label] for label in facts if homes.get(label) == name}
+            if name == "phases" and not wording.shown_phases(summary):
+                title, own = "Step time", {"Step": [wording.step_line(summary)], **own}
+            if name == "ranks" and len(aggregates.cells) < aggregates.ranks["steps"].sum():
+                hint += " This is drawn from a sample of the steps."
+            if chart.trends:
+                own["Trend"] = [_trend(label, slope) for label, slope in chart.trends.items()]
+            tables = _phase_tails(summary) if name == "distribution" else []
+            found.append(Section(name, title, hint, chart, own, tables))
+    found += [*_last_seen(aggregates.states), *_layers(summary), *_tables(summary)]
+    rest = {label: facts[label] for label in facts if label in homes and homes[label] is None}
+    rest |= {label: facts[label][:_MOST_ROWS] for label in ("Quiet", "Notes") if label in facts}
+    if rest:
+        found.append(Section("notes", "Notes", facts=rest))
+    leading = proof(summary.verdict, found)[:1]
+    return sorted(found, key=lambda section: section not in leading)
+
+
+def proof(finding: Finding, found: Sequence[Section]) -> list[Section]:
+    by_status = _PROOFS.get(finding.status.split()[-1], ("phases",))
+    names = _PROOFS.get(finding.cause or "", by_status)
+    return [section for name in names for section in found if section.name == name]
+
+
+def _trend(label: str, bytes_per_step: float) -> str:
+    change = 100 * bytes_per_step
+    return f"{label} {'+' if change >= 0 else ''}{size(change)} per 100 steps"
+
+
+def _phase_tails(summary: Summary) -> list[Table]:
+    rows = [
+        (name, *map(duration, (time.mean_ms, time.p50_ms, time.p99_ms, time.max_ms)))
+        for name, time in wording.shown_phases(summary).items()
+    ]
+    return [Table(("Phase", "Mean", "p50", "p99", "Max"), rows)] if rows else []
+
+
+def _last_seen(states: Sequence[RankState]) -> Iterator[Section]:
+    """Where each rank of the last attempt was, unless they all completed."""
+    last = last_attempt(states)
+    if all(state.state == "completed" for state in last):
+        return
+    alike: dict[tuple[object, ...], list[RankState]] = {}
+    for state in last:
+        seen = state.info.failure or state.heartbeat
+        place = (seen.step, seen.phase, seen.location) if seen else (None, None, None)
+        alike.setdefault((state.state, *place), []).append(state)
+    # The odd rank out is the interesting one.
+    groups = sorted(alike.items(), key=lambda item: len(item[1]))[:_MOST_PLACES]
+    rows, listings = [], []
+    for shared, members in groups:
+        ranks = rank_list([member.info.rank for member in members])
+        failure, heartbeat = members[0].info.failure, members[0].heartbeat
+        error = f"{failure.type}: {failure.message}" if failure else None
+        rows.append([ranks, *("" if cell is None else cell for cell in (*shared, error))])
+        if heartbeat and heartbeat.stack and not failure:
+            listings.append((f"Stack of {ranks}", heartbeat.stack[-_LONGEST_STACK:]))
+    header = ["Ranks", "State", "Step", "Phase", "Source", "Error"]
+    used = [column for column in range(len(header)) if any(row[column] != "" for row in rows)]
+    table = Table([header[c] for c in used], [[row[c] for c in used] for row in rows], len(used))
+    title = "Where each rank was last seen"
+    yield Section("last-seen", title, tables=[table], listings=listings[:_MOST_STACKS])
+
+
+def _layers(summary: Summary) -> Iterator[Section]:
+    if (layers := summary.layers) is None:
+        return
+
+    def row(name: str, layer: Layer) -> list[str]:
+        times = ("" if ms is None else duration(ms) for ms in (layer.forward_ms, layer.backward_ms))
+        sizes = (
+            layer.parameter_bytes,
+            layer.activation_bytes,
+            layer.activation_peak_bytes,
+            layer.gradient_peak_bytes,
+            layer.optimizer_bytes,
+        )
+        return [name, layer.kind or "", *times, *map(size, sizes)]
+
+    header = ["Layer", "Kind", "Forward", "Backward", "Weights", "Outputs", "Peak outputs"]
+    header += ["Peak gradients", "Optimizer"]
+    tables = []
+    for title, ranked in (("By time", layers.by_time), ("By memory", layers.by_memory)):
+        if rows := [row(wording.layer_name(layer, kind=False), layer) for layer in ranked]:
+            tables.append(Table(header, [*rows, row("all layers", layers.total)], 2, title))
+    hint = "Each layer's own share of a sampled step, without its children."
+    yield Section("layers", "Layers", hint, tables=tables)
+
+
+def _tables(summary: Summary) -> Iterator[Section]:
+    hot = [(x.location, x.phase, duration(x.ms_per_step), x.samples) for x in summary.locations]
+    if hot:
+        table = Table(("Source", "Phase", "Per step", "Samples"), hot, 2)
+        hint = "Estimated from samples of the training thread's stack."
+        if summary.run.clock in ("device", "mixed"):
+            hint += " This is the host's time, which includes its waits for the device."
+        yield Section("hot-lines", "Hot source lines", hint, tables=[table])
+    ledger = [
+        (wording.ledger_name(entry.name), duration(entry.seconds * 1000), percent(entry.share))
+        for entry in summary.ledger
+        if entry.seconds
+    ]
+    if len(ledger) > 1:
+        table = Table(("Use", "Time", "Share"), ledger)
+        yield Section("ledger", "Where the run's time went", tables=[table])
+    if settings := sorted(summary.environment.items())[:_MOST_ROWS]:
+        longest = _ENVIRONMENT_TEXT // len(settings)
+        facts = {
+            key[:_LONGEST_KEY]: [x[:longest] + "..." * (len(x) > longest)] for key, x in settings
+        }
+        yield Section("environment", "Environment", facts=facts)
