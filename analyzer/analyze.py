@@ -25,7 +25,7 @@ from traceml.analyzer.views.database import MEMORY_LIMIT, Database
 from traceml.errors import TraceMLError
 
 if TYPE_CHECKING:
-    from traceml.analyzer.diagnoses.thresholds import Thresholds
+    from traceml.analyzer.thresholds import Thresholds
 
 _CONCLUDE = "traceml.analyzer.summary.assemble"
 _POLL_S = 0.5

@@ -15,9 +15,9 @@ from traceml.analyzer.diagnoses.loading import input_bound
 from traceml.analyzer.diagnoses.memory import gpu_pressure, host_pressure, memory_creep
 from traceml.analyzer.diagnoses.slowdown import slowdown
 from traceml.analyzer.diagnoses.stragglers import stragglers
-from traceml.analyzer.diagnoses.thresholds import Thresholds
 from traceml.analyzer.diagnoses.waits import named_waits, user_code
 from traceml.analyzer.result import Finding, LedgerEntry
+from traceml.analyzer.thresholds import Thresholds
 
 # After the stragglers, each claims its time from what those before it left: causes come first.
 TIME_RULES = (

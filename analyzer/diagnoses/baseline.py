@@ -2,8 +2,8 @@
 
 import polars as pl
 
+from traceml.analyzer import thresholds as limits
 from traceml.analyzer.diagnoses import queries
-from traceml.analyzer.diagnoses import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import COMPUTE, Evidence, phase_name, sentences
 from traceml.analyzer.diagnoses.stalls import excess, filling_steps, find_stalls
 from traceml.analyzer.formatting import duration, percent, plural, rank_list

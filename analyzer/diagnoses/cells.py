@@ -4,7 +4,7 @@ from statistics import median
 
 import polars as pl
 
-from traceml.analyzer.diagnoses import thresholds as limits
+from traceml.analyzer import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import COMPUTE, SCHEDULED, Evidence
 
 # The phases in which a rank can hold up the others.

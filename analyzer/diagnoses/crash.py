@@ -4,7 +4,7 @@ import re
 import signal
 from pathlib import PurePath
 
-from traceml.analyzer.diagnoses import thresholds as limits
+from traceml.analyzer import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import Evidence, phase_name, sentences
 from traceml.analyzer.diagnoses.hang import UNEVEN_ADVICE, short_of_batches
 from traceml.analyzer.formatting import rank_list

@@ -6,7 +6,7 @@ from statistics import fmean
 
 import polars as pl
 
-from traceml.analyzer.diagnoses import thresholds as limits
+from traceml.analyzer import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import Evidence
 from traceml.analyzer.diagnoses.growth import Growth, lasts, typical, weigh
 from traceml.analyzer.diagnoses.levels import Change, rhythm

@@ -8,12 +8,12 @@ from typing import Any
 
 import polars as pl
 
+from traceml.analyzer import thresholds as limits
 from traceml.analyzer.aggregates.frames import Aggregates
-from traceml.analyzer.diagnoses import thresholds as limits
-from traceml.analyzer.diagnoses.thresholds import Thresholds
 from traceml.analyzer.formatting import duration, percent
 from traceml.analyzer.result import Finding
 from traceml.analyzer.storage.states import last_attempt
+from traceml.analyzer.thresholds import Thresholds
 from traceml.format.schema import PHASES
 
 COMPUTE = ("forward", "backward", "optimizer")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from traceml.analyzer.diagnoses import thresholds as limits
+from traceml.analyzer import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import Evidence
 from traceml.analyzer.diagnoses.levels import Change
 from traceml.analyzer.diagnoses.wander import Step, Suspect, at_work_of, beyond_wander, in_doubt

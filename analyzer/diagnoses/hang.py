@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from traceml.analyzer.diagnoses import thresholds as limits
+from traceml.analyzer import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import COMPUTE, Evidence, phase_name, sentences
 from traceml.analyzer.formatting import duration, rank_list
 from traceml.analyzer.result import Finding

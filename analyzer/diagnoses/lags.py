@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from traceml.analyzer.diagnoses import thresholds as limits
+from traceml.analyzer import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import COMPUTE, Evidence
 
 KINDS: dict[str, tuple[str, ...]] = {

@@ -10,7 +10,7 @@ from statistics import median
 
 import polars as pl
 
-from traceml.analyzer.diagnoses import thresholds as limits
+from traceml.analyzer import thresholds as limits
 from traceml.analyzer.diagnoses.stalls import floor
 
 _MOST_POINTS = 500

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from traceml.analyzer import thresholds as limits
 from traceml.analyzer.diagnoses import queries
-from traceml.analyzer.diagnoses import thresholds as limits
 from traceml.analyzer.diagnoses.budget import Budget
 from traceml.analyzer.diagnoses.evidence import COMPUTE, Evidence, sentences
 from traceml.analyzer.diagnoses.host import lost_to_loader

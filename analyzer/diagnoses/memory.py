@@ -7,8 +7,8 @@ from itertools import accumulate, groupby, pairwise
 
 import polars as pl
 
+from traceml.analyzer import thresholds as limits
 from traceml.analyzer.diagnoses import queries
-from traceml.analyzer.diagnoses import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import Evidence, sentences
 from traceml.analyzer.formatting import duration, percent, plural, rank_list, size
 from traceml.analyzer.result import Finding, Severity

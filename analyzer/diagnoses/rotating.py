@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from traceml.analyzer.diagnoses import thresholds as limits
+from traceml.analyzer import thresholds as limits
 from traceml.analyzer.diagnoses.budget import UNKNOWN, WAITING, Budget
 from traceml.analyzer.diagnoses.evidence import Evidence
 from traceml.analyzer.diagnoses.lags import (

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import polars as pl
 
+from traceml.analyzer import thresholds as limits
 from traceml.analyzer.diagnoses import queries
-from traceml.analyzer.diagnoses import thresholds as limits
 from traceml.analyzer.diagnoses.budget import UNKNOWN, WAITING, Budget
 from traceml.analyzer.diagnoses.drift import find_drift
 from traceml.analyzer.diagnoses.evidence import COMPUTE, SCHEDULED, Evidence, phase_name, sentences

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import polars as pl
 
-from traceml.analyzer.diagnoses import thresholds as limits
+from traceml.analyzer import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import Evidence
 
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import polars as pl
 
+from traceml.analyzer import thresholds as limits
 from traceml.analyzer.diagnoses import queries
-from traceml.analyzer.diagnoses import thresholds as limits
 from traceml.analyzer.diagnoses.budget import UNKNOWN, WAITING, Budget
 from traceml.analyzer.diagnoses.cells import WORK, comparable_cells
 from traceml.analyzer.diagnoses.evidence import SCHEDULED, Evidence, phase_name, sentences

@@ -13,7 +13,7 @@ from statistics import fmean
 
 import polars as pl
 
-from traceml.analyzer.diagnoses import thresholds as limits
+from traceml.analyzer import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import COMPUTE, Evidence
 
 _BLOCKS = 16

@@ -19,7 +19,7 @@ from traceml.errors import TraceMLError
 from traceml.format.layout import JOURNAL_DIR
 
 if TYPE_CHECKING:
-    from traceml.analyzer.diagnoses.thresholds import Thresholds
+    from traceml.analyzer.thresholds import Thresholds
 
 # Enough steps for a verdict, and few enough that a refresh costs the same however long the run is.
 RECENT_STEPS = 500

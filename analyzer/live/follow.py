@@ -16,7 +16,7 @@ from traceml.analyzer.report.colours import wants_colour
 from traceml.errors import TraceMLError
 
 if TYPE_CHECKING:
-    from traceml.analyzer.diagnoses.thresholds import Thresholds
+    from traceml.analyzer.thresholds import Thresholds
 
 # A job that was started a moment ago has no folder yet, and a network folder can blink.
 _UNREADABLE_FOR_S = 10.0

@@ -10,7 +10,6 @@ from traceml.analyzer.aggregates.frames import Aggregates
 from traceml.analyzer.aggregates.queries import Results
 from traceml.analyzer.aggregates.reduce import PERCENTILE_ERROR
 from traceml.analyzer.diagnoses import diagnose
-from traceml.analyzer.diagnoses.thresholds import Thresholds
 from traceml.analyzer.formatting import plural
 from traceml.analyzer.result import SCHEMA_VERSION, RunInfo, Summary
 from traceml.analyzer.storage.states import run_state
@@ -18,6 +17,7 @@ from traceml.analyzer.storage.step_range import StepRange
 from traceml.analyzer.storage.tables import OpenRun
 from traceml.analyzer.summary import figures, notes
 from traceml.analyzer.summary.layers import summarize_layers
+from traceml.analyzer.thresholds import Thresholds
 
 # Far finer than any measurement, and coarser than the noise of summing floats in another order.
 _SIGNIFICANT_DIGITS = 9

@@ -10,7 +10,7 @@ from traceml.cli.output import Outputs, ReportFormat, Steps, check_outputs, emit
 from traceml.errors import TraceMLError
 
 if TYPE_CHECKING:
-    from traceml.analyzer.diagnoses.thresholds import Thresholds
+    from traceml.analyzer.thresholds import Thresholds
 
 
 def analyze(
@@ -73,7 +73,7 @@ def analyze(
 
 
 def _thresholds(warning: float | None, critical: float | None) -> "Thresholds":
-    from traceml.analyzer.diagnoses.thresholds import Thresholds
+    from traceml.analyzer.thresholds import Thresholds
 
     usual = Thresholds()
     # Setting one threshold past the other's default takes the other along.
