@@ -8,11 +8,11 @@ from traceml.analyzer.analyze import analyze
 from traceml.analyzer.diff import stored
 from traceml.analyzer.diff.comparison import Experiment, Limits, compare_summaries
 from traceml.analyzer.diff.result import Comparison
-from traceml.analyzer.importers.files import Kind, is_importable, kind_of
+from traceml.analyzer.importers.files import Kind, is_importable, kind_of, partitions
 from traceml.analyzer.importers.table import are_parts
 from traceml.analyzer.progress import progress
 from traceml.analyzer.result import Summary
-from traceml.analyzer.storage.folder import children, fetched, is_run, open_folder
+from traceml.analyzer.storage.folder import children, fetched, is_run, is_url, open_folder
 from traceml.analyzer.storage.step_range import StepRange
 from traceml.errors import TraceMLError
 from traceml.format.layout import LAUNCHES_DIR, SUMMARY_JSON
@@ -104,6 +104,8 @@ def _repeats(path: str, inside: Sequence[str]) -> list[str]:
                 repeats = [child for child, file in files.items() if is_importable(file)]
                 if len(repeats) > 1 and _are_one_run([files[child] for child in repeats]):
                     return []
+    if not repeats and not is_url(path) and _is_partitioned_job(Path(path).expanduser()):
+        return []
     return repeats or [folder for folder in folders if _is_job(folder)]
 
 
@@ -117,8 +119,15 @@ def _is_job(folder: str) -> bool:
         return is_importable(local) or _are_one_run(files)
 
 
+def _is_partitioned_job(folder: Path) -> bool:
+    files = [(file, folder) for file in partitions(folder)]
+    return bool(files) and are_parts(files)
+
+
 def _are_one_run(files: Sequence[Path]) -> bool:
-    return bool(files) and Kind.TRACE not in map(kind_of, files) and are_parts(files)
+    return (
+        bool(files) and Kind.TRACE not in map(kind_of, files) and are_parts([(x, x) for x in files])
+    )
 
 
 def _holds(folder: str, name: str) -> bool:

@@ -22,7 +22,8 @@ def import_run(
     `destination` must be new or an empty folder. `columns` maps our column names to a table's
     own, and `decimal` is the table's decimal mark where that cannot be told.
     """
-    files = [file for source in sources for file in find_files(Path(source))]
+    found = [(file, Path(source)) for source in sources for file in find_files(Path(source))]
+    files = [file for file, _ in found]
     traces = [file for file in files if kind_of(file) is Kind.TRACE]
     if traces and len(traces) < len(files):
         table = next(file for file in files if file not in traces)
@@ -39,7 +40,7 @@ def import_run(
         else:
             from traceml.analyzer.importers.table import import_tables
 
-            ranks = import_tables(files, folder, columns or {}, decimal, advance)
+            ranks = import_tables(found, folder, columns or {}, decimal, advance)
         for info in ranks:
             write_info(folder, info)
     return ranks

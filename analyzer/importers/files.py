@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -20,18 +21,32 @@ MAX_PACKING_RATIO = 250
 # Small files may pack as well as they like.
 _RATIO_FROM_BYTES = 64 * 2**20
 _HEAD_BYTES = 65_536
+_BLOCK_CHARACTERS = 2**20
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".pq")
 _TRACE_KEY = re.compile(r'"(traceEvents|schemaVersion|deviceProperties|distributedInfo|ph)"\s*:')
 _RANK = re.compile(r'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*(\d{1,9})\b')
 _RANK_IN_NAME = re.compile(r"(?:rank|worker)[-_]?(\d{1,5})(?!\d)", re.IGNORECASE)
 _OBJECT_ON_A_LINE = re.compile(r"\{.*\}[ \t]*(\r|\n|$)")
+_LIST_OF_OBJECTS = re.compile(r"\[\s*\{")
+# An object that starts with a list, or as pandas starts a table: with a schema or a row's number.
+_COLUMNS = re.compile(r'\{\s*("\d+"|"[^"]*"\s*:\s*(\[|\{\s*"(\d+|fields)"))')
+
+
+def _as_cp1252(error: Any) -> tuple[str, int]:
+    """Bytes that are not UTF-8 are in the code page that spreadsheets on Windows save."""
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("traceml.cp1252", _as_cp1252)
 
 
 class Kind(Enum):
     TRACE = "trace"
     PARQUET = "parquet"
     JSON_LINES = "json lines"
+    JSON_LIST = "json list"
+    JSON_COLUMNS = "json columns"
     DELIMITED = "delimited"
 
 
@@ -43,7 +58,8 @@ class Unpacked(io.RawIOBase):
         self._file = file
         self._size = path.stat().st_size
         self._read = 0
-        self._stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+        self.is_packed = file.peek(2)[:2] == b"\x1f\x8b"
+        self._stream = gzip.GzipFile(fileobj=file) if self.is_packed else file
 
     @property
     def fraction_read(self) -> float:
@@ -96,28 +112,27 @@ def head_bytes(path: Path) -> bytes:
         return stream.read(_HEAD_BYTES) or b""
 
 
-def encoding_of(head: bytes) -> str:
-    """The encoding of a text file that starts with `head`."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if head.count(0) > len(head) // 4:
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)
-    except UnicodeDecodeError:
-        return "cp1252"  # what spreadsheets on Windows save
-    return "utf-8-sig"
+def head_text(path: Path) -> str:
+    head = head_bytes(path)
+    return head.decode(json.detect_encoding(head), "replace").lstrip("\ufeff \t\r\n")
+
+
+def text_blocks(path: Path) -> Iterator[str]:
+    """A file's text in large pieces, which end with a line unless that is enormous."""
+    # Unpacking is far quicker than parsing, so a file past the limits is refused at once.
+    with unpacked(path) as stream:
+        while stream.is_packed and stream.read(_BLOCK_CHARACTERS):
+            pass
+    encoding = json.detect_encoding(head_bytes(path))
+    with unpacked(path) as stream:
+        text = io.TextIOWrapper(io.BufferedReader(stream), encoding, "traceml.cp1252")
+        while block := text.read(_BLOCK_CHARACTERS) + text.readline(_BLOCK_CHARACTERS):
+            # Files that were joined with `cat` have byte-order marks inside; DOS ends with ^Z.
+            yield block.replace("\ufeff", "").replace("\x1a", "")
 
 
 def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def head_text(path: Path) -> str:
-    head = head_bytes(path)
-    return head.decode(encoding_of(head), errors="replace").lstrip("\ufeff \t\r\n")
 
 
 def kind_of(path: Path) -> Kind:
@@ -132,18 +147,33 @@ def kind_of(path: Path) -> Kind:
         raise TraceMLError(f"{path} is empty.")
     if text.startswith(("{", "[")) and _TRACE_KEY.search(text):
         return Kind.TRACE
-    if _suffix(path) in (".jsonl", ".ndjson"):
+    if _LIST_OF_OBJECTS.match(text):
+        return Kind.JSON_LIST
+    line = _OBJECT_ON_A_LINE.match(text)
+    several = line and text[line.end() :].lstrip().startswith("{")
+    if several or _suffix(path) in (".jsonl", ".ndjson"):
         return Kind.JSON_LINES
-    if line := _OBJECT_ON_A_LINE.match(text):
-        several = text[line.end() :].lstrip().startswith("{")
-        return Kind.JSON_LINES if several else Kind.TRACE
+    if _COLUMNS.match(text):
+        return Kind.JSON_COLUMNS
     if _suffix(path) in (".parquet", ".pq"):
         return Kind.PARQUET
-    return Kind.TRACE if _suffix(path) == ".json" else Kind.DELIMITED
+    return Kind.TRACE if line or _suffix(path) == ".json" else Kind.DELIMITED
 
 
 def _looks_like_trace(path: Path) -> bool:
     return _suffix(path) == ".json" and bool(_TRACE_KEY.search(head_text(path)))
+
+
+def _looks_like_json_table(path: Path) -> bool:
+    named = _suffix(path) == ".json" and '"step"' in head_text(path).lower()
+    return named and kind_of(path) is not Kind.TRACE
+
+
+def partitions(folder: Path) -> Iterator[Path]:
+    """The Parquet files in folders such as `rank=3`, as pandas and Spark split a table."""
+    for part in sorted(folder.glob("*=*/")):
+        yield from sorted(part.glob("[!._]*.parquet"))
+        yield from partitions(part)
 
 
 def find_files(source: Path) -> list[Path]:
@@ -164,10 +194,11 @@ def find_files(source: Path) -> list[Path]:
     # A rank's file that is empty or damaged must be refused, not passed over.
     traces = [path for path in files if ".trace.json" in path.name or _looks_like_trace(path)]
     found = traces or [path for path in files if _suffix(path) != ".json"]
+    found = found or list(filter(_looks_like_json_table, files)) or list(partitions(source))
     if not found:
         raise TraceMLError(
             f"{source} holds no profiler trace (.json, .json.gz) "
-            "and no step table (.csv, .tsv, .jsonl, .parquet)."
+            "and no step table (.csv, .tsv, .json, .jsonl, .parquet)."
         )
     return found
 
@@ -189,7 +220,8 @@ def is_importable(path: Path) -> bool:
     """
     try:
         if path.is_file():
-            return _looks_like_trace(path) or _suffix(path) in _SUFFIXES[1:]
+            is_table = _suffix(path) in _SUFFIXES[1:] or _looks_like_json_table(path)
+            return is_table or _looks_like_trace(path)
         files = find_files(path)
         if not all(map(_looks_like_trace, files)):
             return False

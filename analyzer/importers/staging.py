@@ -1,6 +1,5 @@
 """Writes an imported run aside, and renames it into place once it is whole."""
 
-import io
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -10,15 +9,11 @@ from pathlib import Path
 import polars as pl
 
 from traceml.errors import TraceMLError
-from traceml.format.integrity import CHECKSUM_KEY, VERSION_KEY, checksum
 from traceml.format.layout import holds_recorded_data
-from traceml.format.schema import FORMAT_VERSION, TABLES
+from traceml.format.schema import TABLES
 
 # Each rank gets a file, and the largest jobs have about 100,000.
 MAX_RANKS = 250_000
-# The recorder's writer is twice as quick as Polars', but loading pyarrow for it would take longer
-# than a small import does.
-MANY_ROWS = 65_536
 TYPES: dict[str, type[pl.DataType]] = {
     "int32": pl.Int32,
     "int64": pl.Int64,
@@ -58,33 +53,12 @@ def staged(destination: Path) -> Iterator[Path]:
 
 def write_rows(folder: Path, table: str, number: int, rows: pl.DataFrame) -> None:
     """Write one file of a table. Columns that `rows` lacks are NULL, and others are dropped."""
+    # Imported here, so that a diff of stored summaries does not wait for pyarrow.
+    from traceml.format.segments import ROW_GROUP_ROWS, write_segment
+
     kinds = TABLES[table]
     rows = rows.select(
         pl.col(name).cast(TYPES[kinds[name]]) for name in rows.columns if name in kinds
     )
     path = folder / table / f"imported-{number}.parquet"
-    if len(rows) < MANY_ROWS:
-        _write_few(path, table, rows)
-        return
-    from traceml.format.segments import ROW_GROUP_ROWS, write_segment
-
     write_segment(path, table, (part.to_arrow() for part in rows.iter_slices(ROW_GROUP_ROWS)))
-
-
-def _write_few(path: Path, table: str, rows: pl.DataFrame) -> None:
-    given = set(rows.columns)
-    columns = [
-        pl.col(name) if name in given else pl.lit(None, TYPES[kind]).alias(name)
-        for name, kind in TABLES[table].items()
-    ]
-    file = io.BytesIO()
-    # The footer holds a checksum of what precedes it, which replaces a blank of the same length.
-    blank = f"{0:019}:{0:08x}"
-    metadata = {VERSION_KEY: str(FORMAT_VERSION), CHECKSUM_KEY: blank}
-    rows.select(columns).write_parquet(file, metadata=metadata)
-    content = file.getvalue()
-    data_bytes = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
-    crc = checksum(file, data_bytes).zfill(len(blank))
-    before, _, after = content.rpartition(blank.encode())
-    path.parent.mkdir(exist_ok=True)
-    path.write_bytes(before + crc.encode() + after)

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 
 import fsspec
+import pandas as pd
 import pytest
 
 import traceml
@@ -85,6 +86,20 @@ def test_tables_of_different_ranks_or_steps_are_one_run(tmp_path):
     assert shapes("parts") == [(1, 80)]
     assert shapes("repeats") == [(1, 40), (1, 40)]
     assert shapes("nested") == [(1, 40), (2, 40)]
+
+
+def test_partitions_by_rank_are_one_run_and_those_by_seed_are_repeats(tmp_path):
+    for name, shapes in (("rank", [(2, 40)]), ("seed", [(1, 40), (1, 40)])):
+        rows = [{"step": step, "wall_ms": 10, name: part} for step in range(40) for part in (0, 1)]
+        pd.DataFrame(rows).to_parquet(tmp_path / name, partition_cols=[name])
+        runs = load_side(tmp_path / name, None).runs
+        assert [(run.run.ranks, run.run.steps) for run in runs] == shapes
+
+
+def test_a_folder_of_json_tables_is_repeats(tmp_path):
+    for name in ("a.json", "b.json"):
+        (tmp_path / name).write_text(json.dumps([{"step": n, "wall_ms": 10} for n in range(40)]))
+    assert [run.step_time.mean_ms for run in load_side(tmp_path, None).runs] == [10, 10]
 
 
 def test_a_run_that_lost_a_rank_says_so_and_is_not_taken_for_a_smaller_batch(tmp_path):

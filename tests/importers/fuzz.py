@@ -52,7 +52,10 @@ def table(rng):
     if rng.random() < 0.2:
         old, new = rng.choice(list(rows[0])), str(rng.choice(VALUES))
         rows = [{new if key == old else key: value for key, value in row.items()} for row in rows]
-    form = rng.choice(["csv", "jsonl", "parquet"])
+    form = rng.choice(["csv", "json", "jsonl", "parquet"])
+    if form == "json":
+        columns = {key: [row.get(key) for row in rows] for key in rows[0]}
+        return form, json.dumps(rng.choice([rows, columns])).encode()
     if form == "jsonl":
         return form, "\n".join(map(json.dumps, rows)).encode()
     separator = rng.choice(",;\t ")

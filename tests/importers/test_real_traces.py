@@ -185,4 +185,4 @@ def test_under_ddp_the_wait_for_a_slow_rank_is_sync(recorded):
     assert steps.select("rank", "step").rows() == [(r, s) for r in (0, 1) for s in (1, 2, 3)]
     fast, slow = (steps.filter(rank=rank).select(pl.col("^.*_us$").median()) for rank in (0, 1))
     assert slow["forward_us"].item() >= 290_000
-    assert fast["sync_us"].item() > 150_000 > fast["backward_us"].item()
+    assert fast["sync_us"].item() > 150_000

@@ -1,8 +1,11 @@
 import datetime
 import gzip
+import io
 import json
 import re
 
+import numpy as np
+import pandas as pd
 import polars as pl
 import pyarrow.parquet as pq
 import pytest
@@ -12,8 +15,9 @@ import traceml
 from tests.build import build_run
 from tests.importers.sources import Imported, refusal, write
 from tests.processes import cli
-from traceml.analyzer.importers import staging
-from traceml.analyzer.importers.table import duplicates, sheets
+from traceml.analyzer.importers.files import text_blocks
+from traceml.analyzer.importers.table import delimited, json_table, parquet
+from traceml.format.segments import ROW_GROUP_ROWS
 
 CLEAN = """\
 step,rank,group,wall_ms,input_ms,forward_ms,samples,warmup
@@ -50,6 +54,7 @@ AS_PEOPLE_SAVE_IT = {
     "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
     "Windows code page": CLEAN.encode("cp1252"),
+    "Windows code page, after much ASCII": ("#" * 70_000 + "\n" + CLEAN).encode("cp1252"),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "no last newline": CLEAN.strip(),
@@ -58,6 +63,11 @@ AS_PEOPLE_SAVE_IT = {
     "empty rows": CLEAN.replace("\n", "\n\n,,,,,,,\n  \n"),
     "letter case": HEADER.upper() + BODY.replace("true", "TRUE").replace("false", "False"),
     "words": CLEAN.replace("wall_ms", "Wall (ms)").replace("input_ms", "inputMs"),
+    "padding before quotes": CLEAN.replace(",end", ',   "end"'),
+    "NumPy's header": "# " + CLEAN.replace(",", " "),
+    "NumPy's header, with other separators": "# " + HEADER.replace(",", " ") + BODY,
+    "a column called #": f"# {HEADER}".replace(",", " ")
+    + "".join(f"{n} {row}".replace(",", " ") for n, row in enumerate(ROWS)),
     "spaces": CLEAN.replace(",", " , "),
     "unsorted": HEADER + "".join(reversed(ROWS)),
     "joined files": HEADER + "".join(ROWS[:2]) + "\ufeff" + HEADER + "".join(ROWS[2:]),
@@ -95,9 +105,9 @@ def clean(tmp_path_factory):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(sheets, "TEXT_CHUNK_ROWS", 4)
-    monkeypatch.setattr(sheets, "PARQUET_CHUNK_ROWS", 4)
-    monkeypatch.setattr(duplicates, "KEYS_AT_ONCE", 5)
+    monkeypatch.setattr(delimited, "TEXT_CHUNK_ROWS", 4)
+    monkeypatch.setattr(json_table, "TEXT_CHUNK_ROWS", 4)
+    monkeypatch.setattr(parquet, "PARQUET_CHUNK_ROWS", 4)
 
 
 def test_time_that_no_column_explains_is_other(clean):
@@ -127,7 +137,7 @@ def test_a_table_as_people_save_it_is_the_clean_table(form, read, clean):
 def test_json_lines_and_parquet_are_the_same_table(tmp_path, read, clean):
     frame = pl.read_csv(CLEAN.encode())
     lines = "// a comment\n" + "\n\n".join(
-        json.dumps(row | {"x": float("nan")}) for row in frame.to_dicts()
+        json.dumps(row | {"x": float("nan"), "y": "\udcff \U0001f600"}) for row in frame.to_dicts()
     )
     assert_frame_equal(read(lines, "steps.jsonl").steps, clean.steps)
     assert_frame_equal(read(frame.write_ndjson(), "steps.json").steps, clean.steps)
@@ -138,6 +148,89 @@ def test_json_lines_and_parquet_are_the_same_table(tmp_path, read, clean):
         input_ms=pl.duration(microseconds=pl.col("input_ms") * 1000),
     ).write_parquet(tmp_path / "steps.parquet")
     assert_frame_equal(Imported(tmp_path, tmp_path / "steps.parquet").steps, clean.steps)
+
+
+WRITERS = {
+    **{
+        f"{orient}.json": lambda table, path, orient=orient: table.to_json(path, orient=orient)
+        for orient in ("records", "columns", "index", "split", "table")
+    },
+    "indented.json": lambda table, path: table.to_json(path, orient="records", indent=2),
+    "lists.json": lambda table, path: path.write_text(json.dumps(table.to_dict("list"))),
+    "index.csv": lambda table, path: table.set_index("step").to_csv(path),
+    "index.parquet": lambda table, path: table.set_index(["step", "rank"]).to_parquet(path),
+    "partitioned": lambda table, path: table.to_parquet(path, partition_cols=["group", "rank"]),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_table_as_pandas_writes_it_is_the_clean_table(name, tmp_path, clean):
+    WRITERS[name](pd.read_csv(io.StringIO(CLEAN)), tmp_path / name)
+    imported = Imported(tmp_path, tmp_path / name)
+    assert_frame_equal(imported.steps, clean.steps)
+    assert imported.ranks == clean.ranks
+
+
+def test_an_evenly_spaced_pandas_index_is_a_column_unless_rows_were_taken_out(
+    tmp_path, small_chunks
+):
+    table = pd.DataFrame({"wall_ms": 5.0}, index=pd.RangeIndex(10, 100, 10, name="step"))
+    table.to_parquet(path := tmp_path / "steps.parquet")
+    assert Imported(tmp_path, path).steps["step"].to_list() == list(range(10, 100, 10))
+    pq.write_table(pq.read_table(path).slice(3), path)
+    assert "no column step" in refusal(tmp_path, path)
+
+
+def test_only_folders_inside_the_source_are_partitions(tmp_path):
+    (folder := tmp_path / "rank=8").mkdir()
+    pl.DataFrame({"step": [0], "wall_ms": [5]}).write_parquet(folder / "steps.parquet")
+    assert [Imported(tmp_path, source).ranks[0].rank for source in (folder, tmp_path)] == [0, 8]
+
+
+@pytest.mark.parametrize("delimiter", [" ", ",", "\t"])
+def test_numpy_text_files_are_read(delimiter, tmp_path):
+    rows = [[0, 200.5, 1], [1, 100, 0]]
+    np.savetxt(tmp_path / "steps.txt", rows, delimiter=delimiter, header="step wall_ms warmup")
+    steps = Imported(tmp_path, tmp_path / "steps.txt").steps
+    assert steps.select("step", "wall_us", "warmup").rows() == [(0, 200_500, True), (1, 1e5, False)]
+
+
+def test_a_loggers_other_rows_add_to_their_step_or_are_counted(read):
+    rows = "0,,2,\n0,10,,\n0,,,0.3\n1,12,3,\n5,,,0.2\n"
+    imported = read("step,wall_ms,input_ms,val_loss\n" + rows)
+    assert (imported.ms("wall"), imported.ms("input")) == ([10, 12], [2, 3])
+    assert "3 rows with no wall_ms" in imported.notes
+
+
+def test_a_validation_logged_at_a_step_is_part_of_the_next(read):
+    rows = "0,1.0,,8\n1,1.25,,\n1,3.25,0.3,16\n2,3.5,,8\n"
+    imported = read("step,_runtime,val_loss,samples\n" + rows, columns={"elapsed_s": "_runtime"})
+    assert imported.ms("wall") == [250, 2250]
+    assert imported.steps["samples"].to_list() == [16, 8]
+    assert "the first ends it" in imported.notes
+
+
+@pytest.mark.parametrize(
+    ("each", "wall_ms", "note"),
+    [(0.2 / 86_400, 200, "read as days"), (0.002, 2, "If it holds"), (0.2, 200, None)],
+)
+def test_a_spreadsheets_dates_are_not_taken_for_seconds(each, wall_ms, note, read):
+    imported = read("step,elapsed_s\n" + "".join(f"{n},{45720.5 + n * each}\n" for n in range(4)))
+    assert imported.ms("wall") == pytest.approx([wall_ms] * 3, abs=0.002)
+    assert note in imported.notes if note else "spreadsheet" not in imported.notes
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "line"),
+    [("t.csv.gz", b"step,wall_ms\n", b"\n"), ("t.jsonl.gz", b'{"step": 0}\n', b"#\n")],
+)
+def test_a_file_past_the_packing_limit_is_refused_before_any_of_it_is_parsed(
+    name, start, line, tmp_path
+):
+    path = write(tmp_path / name, gzip.compress(start) + gzip.compress(line * 2**20) * 70)
+    with pytest.raises(traceml.TraceMLError, match="over 250 times"):
+        next(text_blocks(path))
+    assert "over 250 times" in refusal(tmp_path, path)
 
 
 @pytest.mark.parametrize(
@@ -157,11 +250,11 @@ def test_json_lines_and_parquet_are_the_same_table(tmp_path, read, clean):
         ("step,wall_ms\n0,5\nTotal,5\n", "line 3: step is 'Total'"),
         ("step,wall_ms\n0.5,5\n", "line 2.*not a whole number"),
         ("step,rank,wall_ms\n0,4000000000,5\n", "line 2.*too large"),
-        ("step,wall_ms\n0,10,5\n", "line 2: 3 values, where the header has 2"),
-        ("step,wall_ms,\n0,10,5\n", "line 2: 3 values, where the header has 2"),
+        ("step,wall_ms\n0,10,5\n", "line 2: more values than the header's 2"),
+        ("step,wall_ms,\n0,10,5\n", "line 2: more values than the header's 2"),
         ("step,wall_ms,loss\n0,123,1\n1,12", "line 3: 2 values, where the header has 3"),
         ('step,wall_ms,note\n0,5,"a\n1,5,b\n2,5,c\n', "line 2: a quote runs on"),
-        ("step,wall_ms\n0,5\nstep,wall_ms,input_ms\n1,5,2\n", "line 3: 3 values"),
+        ("step,wall_ms\n0,5\nstep,wall_ms,input_ms\n1,5,2\n", "line 3: more values"),
         ("step;wall_ms\n0;10,5\n1;10.5\n", "line 3.*'10.5'.*',' as its decimal mark"),
         ('step,wall_ms\n0,"1,234"\n', "line 2.*ambiguous: it may be 1234 or 1.234.*--decimal"),
         ("step;wall_ms\n0;987\n1;1.012\n", "line 3.*ambiguous"),
@@ -180,6 +273,13 @@ def test_json_lines_and_parquet_are_the_same_table(tmp_path, read, clean):
         ("0,5\n1,5\n", "header with the columns step and wall_ms"),
         ("step,wall_ms\n", "has no steps"),
         ("", "is empty"),
+        ('[{"step": 0, "wall_ms": 5}, {"step": 1, "wa', "Malformed JSON"),
+        ('[{"step": 0, "wall_ms": 5}, 7]', "row 2: not valid JSON, or no object"),
+        ('{"step": [0, 1], "wall_ms": [5]}', r"row 2 \(step 1\): wall_ms has no value"),
+        ('{"step": [0, 1], "wall_ms": [5', "truncated"),
+        ("step,elapsed_s,input_ms,gpu\n0,1,5,0\n0,1,6,1\n", "line 3.*duplicate"),
+        ("step,_runtime,elapsed_s\n0,0,1\n1,0,2\n0,0,9\n", "line 3.*backwards.*attempt"),
+        pytest.param("step,wall_ms\n0," + "5" * 2**23, "line size", id="an endless line"),
         (b"PK\x03\x04", "workbook"),
         (b"PAR1" + bytes(100), "not a readable Parquet file"),
         ('{"step": 0, "wall_ms": 5}\n{"step": 1, "wa', "line 2: not valid JSON"),
@@ -306,7 +406,7 @@ def test_a_long_table_is_read_in_chunks_and_duplicates_are_found_across_them(
 
 
 def test_a_range_of_steps_can_skip_most_of_a_table_that_came_in_the_order_of_ranks(tmp_path):
-    steps = staging.MANY_ROWS // 2
+    steps = ROW_GROUP_ROWS // 2
     index = pl.int_range(4 * steps)
     rows = pl.select(rank=index // steps, step=index % steps, wall_ms=index / 1000)
     rows.write_parquet(tmp_path / "steps.parquet")
@@ -317,15 +417,15 @@ def test_a_range_of_steps_can_skip_most_of_a_table_that_came_in_the_order_of_ran
     assert [(group.min, group.max + 1) for group in groups] == [(0, steps / 2), (steps / 2, steps)]
 
 
-def test_keys_that_only_share_a_hash_are_no_duplicates(read, small_chunks, monkeypatch):
-    monkeypatch.setattr(duplicates, "HASH", pl.col("step").cast(pl.UInt64) % 2)
-    assert len(read("step,wall_ms\n" + "".join(f"{9 - n},5\n" for n in range(9))).steps) == 9
-
-
-def test_lines_keep_their_numbers_where_plain_rows_give_way_to_others(refused, small_chunks):
+def test_lines_keep_their_numbers_across_chunks_comments_and_quoted_line_breaks(
+    refused, small_chunks
+):
     rows = "".join(f"{step},5\n" for step in range(9))
     assert "line 8 (step 6)" in refused("step,wall_ms\n" + rows.replace("6,5", "6,-5"))
     assert "line 13 (step 9)" in refused(f'step,wall_ms\n{rows}\n# note\n9,"-5"\n')
+    assert "line 8 (step 1)" in refused('title\n\nstep,wall_ms,note\n0,5,"a\n\nb"\n\n1,-5,\n')
+    lines = "".join(json.dumps({"step": step, "wall_ms": 5 - step}) + "\n\n" for step in range(7))
+    assert "line 15 (step 6)" in refused(f"# note\n  \n{lines}", "steps.jsonl")
 
 
 def test_a_decimal_mark_that_first_appears_late_is_still_checked(refused, small_chunks):

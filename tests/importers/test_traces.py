@@ -272,7 +272,6 @@ WHOLE = simple_profile().text()
         ("[1, 2, 3]", "not a torch.profiler trace"),
         ("<html>404</html>", "not a torch.profiler trace"),
         ('{"traceEvents": []}', "has no steps"),
-        ('[{"step": 0, "wall_ms": 5}]', "If it is a step table"),
         (WHOLE.replace("ProfilerStep", "x").replace("Optimizer", "x"), r"call prof.step()"),
         (WHOLE.replace("ProfilerStep#7", "ProfilerStep#5"), "does not follow"),
         (WHOLE.replace('#7", "pid": 100', '#7", "pid": 101'), "several processes"),

@@ -37,7 +37,7 @@ def import_(
 ) -> None:
     """Turn torch.profiler traces or step tables into a run.
 
-    A trace is .json or .json.gz, one file for each rank. A step table is CSV, TSV, JSON Lines or
+    A trace is .json or .json.gz, one file for each rank. A step table is CSV, TSV, JSON or
     Parquet, with the columns step and wall_ms, and any others of the steps view.
 
     \b

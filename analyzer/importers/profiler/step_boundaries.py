@@ -36,10 +36,7 @@ def find_steps(trace: Trace) -> Steps:
     if len(marks):
         return _by_optimizer(trace, marks)
     if not len(trace.spans):
-        raise TraceMLError(
-            f"{trace.path} has no steps: it holds no events of torch.profiler. "
-            "If it is a step table, save it as CSV, JSON Lines or Parquet."
-        )
+        raise TraceMLError(f"{trace.path} has no steps: it holds no events of torch.profiler.")
     only_device = len(trace.rows(Role.KERNEL)) and not len(trace.rows(Role.OP, Role.MODEL_OP))
     raise TraceMLError(
         f"{trace.path} has no steps: "

@@ -1,6 +1,7 @@
 """Reads Chrome's trace format, which torch.profiler writes, a few megabytes at a time."""
 
 import codecs
+import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from traceml.analyzer.formatting import size
-from traceml.analyzer.importers.files import Unpacked, encoding_of, unpacked
+from traceml.analyzer.importers.files import Unpacked, unpacked
 from traceml.errors import TraceMLError
 
 CHUNK_BYTES = 2**20
@@ -96,7 +97,7 @@ def read_trace(
 def _not_a_trace(path: Path, why: str) -> TraceMLError:
     return TraceMLError(
         f"{path} is not a torch.profiler trace: {why}. Give a file that export_chrome_trace() or "
-        "tensorboard_trace_handler() wrote, or a step table as CSV, JSON Lines or Parquet."
+        "tensorboard_trace_handler() wrote, or a step table as CSV, JSON or Parquet."
     )
 
 
@@ -107,7 +108,7 @@ def _read(
     advance: Callable[[float], None],
 ) -> Document:
     text = stream.read(CHUNK_BYTES) or b""
-    if encoding_of(text[:1024]).startswith(("utf-16", "utf-32")):
+    if not json.detect_encoding(text).startswith("utf-8"):
         raise _not_a_trace(path, "it is not in UTF-8")
     text = text.removeprefix(codecs.BOM_UTF8).lstrip()
 

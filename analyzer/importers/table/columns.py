@@ -13,6 +13,7 @@ from traceml.format.schema import TABLES
 MICROSECONDS = {"ns": 1e-3, "us": 1.0, "ms": 1e3, "s": 1e6}
 # A cumulative clock, read at the end of each step. It stands in for `wall`.
 ELAPSED = "elapsed_us"
+KEY = ("attempt", "rank", "step")
 # Columns that describe a rank or the whole table.
 LABELS = ("run", "group", "host")
 KINDS: dict[str, str] = {**TABLES["steps"], ELAPSED: "int64", **dict.fromkeys(LABELS, "string")}
@@ -71,10 +72,16 @@ class Names:
         timed = any((_meaning(name) or ("",))[0] == "wall_us" for name in names)
         return {"key", "value"} <= names and not timed and "value" not in taken
 
-    def wanted(self, headers: Iterable[str]) -> list[str]:
-        """The headers that may be needed, so that the rest of a wide table is never held."""
+    def is_known(self, header: str) -> bool:
         taken = {"key", "value", *(normal(theirs) for theirs in self.mapping.values() if theirs)}
-        return [h for h in headers if normal(h) in taken or _meaning(normal(h))]
+        return normal(header) in taken or _meaning(normal(header)) is not None
+
+    def wanted(self, path: Path, headers: Iterable[str]) -> list[str]:
+        """The headers that may be needed, so that the rest of a wide table is never held."""
+        wanted = list(filter(self.is_known, headers))
+        if twice := [header for header in wanted if wanted.count(header) > 1]:
+            raise TraceMLError(f"{path} has two columns called {twice[0]!r}. Remove or rename one.")
+        return wanted
 
     def resolve(self, path: Path, headers: Sequence[str]) -> dict[str, Column]:
         """The table's columns by our names. It has `step`, and `wall_us` or else a clock."""
@@ -114,7 +121,7 @@ class Names:
         lacks = ["step"] * ("step" not in found)
         lacks += ["wall_ms"] * found.keys().isdisjoint({"wall_us", ELAPSED})
         if lacks:
-            raise not_a_table(path, lacks, headers)
+            raise _not_a_table(path, lacks, headers)
         return found
 
 
@@ -133,7 +140,7 @@ def _listed(headers: Sequence[str], most: int = 20) -> str:
     return shown + (f" and {len(headers) - most:,} more" if len(headers) > most else "")
 
 
-def not_a_table(path: Path, lacks: Sequence[str], headers: Sequence[str]) -> TraceMLError:
+def _not_a_table(path: Path, lacks: Sequence[str], headers: Sequence[str]) -> TraceMLError:
     step = "_step" if "_step" in headers else "NAME"
     clock = "_runtime" if "_runtime" in headers else "NAME"
     options = {"step": f"--column step={step}", "wall_ms": "--column wall_ms=NAME"}

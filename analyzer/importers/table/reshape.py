@@ -1,14 +1,14 @@
-"""Tables that must be seen whole: a row per metric, or a cumulative clock for step times."""
+"""Makes one row of each step, where a logger wrote several or gave a clock for step times."""
 
 import dataclasses
 from collections.abc import Iterable
 
 import polars as pl
 
-from traceml.analyzer.importers.table.cells import refuse
-from traceml.analyzer.importers.table.columns import ELAPSED, Column, Names, normal
-from traceml.analyzer.importers.table.sheets import ROW, Sheet
+from traceml.analyzer.importers.table.columns import ELAPSED, KEY, Column, Names, normal
+from traceml.analyzer.importers.table.sheet import ROW, Sheet
 from traceml.errors import TraceMLError
+from traceml.format.schema import PHASES
 
 
 def joined(sheets: Iterable[Sheet]) -> Sheet:
@@ -37,8 +37,7 @@ def widened(sheet: Sheet, names: Names) -> Sheet:
     metrics = [column.header for column in columns.values() if column.header in keys]
     if metrics:
         cells = cells.filter(pl.col(key).is_in(metrics))
-    refuse(
-        sheet,
+    sheet.refuse(
         cells,
         ~pl.struct(key, *index).is_first_distinct(),
         lambda row: (
@@ -54,21 +53,43 @@ def widened(sheet: Sheet, names: Names) -> Sheet:
     return dataclasses.replace(sheet, headers=headers, cells=wide)
 
 
-def from_clock(sheet: Sheet, rows: pl.DataFrame, clock: Column, notes: list[str]) -> pl.DataFrame:
-    """Each step's time, as the clock's advance since the same rank's previous row."""
+def filled(rows: pl.DataFrame, time: str) -> pl.DataFrame:
+    """The rows that have a time, with what rows of the same step without one add to them."""
+    if rows[time].has_nulls():
+        partial = [name for name in rows.columns if name != time and rows[name].has_nulls()]
+        values = pl.col(partial)
+        rows = rows.with_columns(values.fill_null(values.drop_nulls().first().over(KEY)))
+    return rows.drop_nulls(time)
+
+
+def from_clock(
+    sheet: Sheet, rows: pl.DataFrame, clock: Column, is_log: bool, notes: list[str]
+) -> pl.DataFrame:
+    """Each step's time, as the clock's advance since the same rank's previous step."""
     rank = ("attempt", "rank")
-    rows = rows.sort(*rank, "step").with_columns(
-        wall_us=pl.col(ELAPSED).diff().over(rank), steps=pl.col("step").diff().over(rank)
-    )
-    refuse(sheet, rows, pl.col("steps") == 0, lambda _: "a duplicate of an earlier step.")
-    refuse(
-        sheet,
+    rows = rows.sort(*KEY, ROW)
+    repeated = ~pl.struct(KEY).is_first_distinct()
+    # A log may have several rows of one step, but they do not time the same phase twice.
+    phases = (name for phase in PHASES if (name := f"{phase}_us") in rows.columns)
+    twice = [pl.col(name).count().over(KEY) > 1 for name in phases]
+    if rows.select(repeated.any()).item():
+        duplicate = repeated & pl.any_horizontal(pl.lit(not is_log), *twice)
+        sheet.refuse(rows, duplicate, "a duplicate of an earlier step.")
+    sheet.refuse(
         rows,
-        pl.col("wall_us") < 0,
-        lambda _: (
-            f"{clock.header} goes backwards, so it is not a cumulative clock. If the job "
-            "restarted here, number its parts in a column called attempt."
-        ),
+        pl.col(ELAPSED).diff().over(rank) < 0,
+        f"{clock.header} goes backwards, so it is not a cumulative clock. If the job restarted "
+        "here, number its parts in a column called attempt, and if these are ranks, in one "
+        "called rank.",
+    )
+    if rows.select(repeated.any()).item():
+        notes.append(
+            "Where a step has several rows, the first ends it. What was logged after that, such "
+            "as a validation, is part of the next step's time."
+        )
+        rows = filled(rows.with_columns(pl.when(~repeated).then(ELAPSED).alias(ELAPSED)), ELAPSED)
+    rows = rows.with_columns(
+        wall_us=pl.col(ELAPSED).diff().over(rank), steps=pl.col("step").diff().over(rank)
     )
     notes.append(
         f"Step times are differences of {clock.header}, so each rank's first row is left out."
