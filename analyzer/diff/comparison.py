@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from statistics import median, median_low
 
-from traceml.analyzer.diff import details, gates, pace, phases, sentences, timing
+from traceml.analyzer.diff import details, gates, phases, sentences, timing
 from traceml.analyzer.diff.result import (
     SCHEMA_VERSION,
     Comparison,
@@ -16,10 +16,13 @@ from traceml.analyzer.diff.result import (
     Throughput,
     Verdict,
 )
-from traceml.analyzer.diff.timing import LEAST_STEPS, Work
+from traceml.analyzer.diff.thresholds import LEAST_STEPS, LEAST_STEPS_FOR_NO_CHANGE
 from traceml.analyzer.diff.window import Runs, mean_ms, measure, shared_window
+from traceml.analyzer.diff.work import Work, work_per_step
 from traceml.analyzer.result import Summary
 from traceml.errors import TraceMLError
+
+_CHANGED = ("REGRESSION", "IMPROVEMENT")
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ def compare_summaries(base: Experiment, head: Experiment, limits: Limits) -> Com
     notes = [*base.notes, *head.notes]
     before, after = _usable("base", base, notes), _usable("head", head, notes)
     typical = _typical(before), _typical(after)
-    work = timing.work_per_step(before, after)
+    work = work_per_step(before, after)
     # Where a step's work differs, the verdict and the gate judge time per unit of it.
     unlike_work = work if work and work.differs else None
     work_ratio = unlike_work.ratio if unlike_work else 1.0
@@ -77,16 +80,21 @@ def compare_summaries(base: Experiment, head: Experiment, limits: Limits) -> Com
     reason, steps = estimate.obstacle, min((run.steps for run in (*old, *new)), default=0)
     if judged:
         verdict, reason = timing.judge(judged, steps, limits.noise_floor or 0.0)
+    alike = verdict in _CHANGED and not unlike_work and timing.may_be_the_machine(old, new)
+    if alike:
+        verdict, reason = "INCONCLUSIVE", sentences.MOVED_ALIKE
 
     changes = phases.phase_changes(old, new) if old else {}
     own = phases.user_phase_changes(old, new)
     deltas = {} if sentences.unlike_clocks(*typical) else phases.deltas(changes, work_ratio)
-    changed = verdict in ("REGRESSION", "IMPROVEMENT")
+    changed = verdict in _CHANGED
     cause = phases.cause(deltas, old, new) if changed else None
     broken = sentences.breakage("base", base.runs), sentences.breakage("head", head.runs)
     why = [
         reason,
-        sentences.how_much(step, throughput if unlike_work else None),
+        sentences.how_much(
+            step, throughput if unlike_work else None, timing.are_repeated(old, new)
+        ),
         sentences.where(cause, changes, own) if cause else "",
         "No one phase explains most of it." if changed and deltas and not cause else "",
         sentences.moved(deltas, step.base_ms or 0.0) if verdict != "INCONCLUSIVE" else "",
@@ -110,8 +118,10 @@ def compare_summaries(base: Experiment, head: Experiment, limits: Limits) -> Com
         change = None if step.change_pct is None else (100 + step.change_pct) / work_ratio - 100
         # Runs too noisy for a verdict still pass a limit that is above all of their interval.
         roomy = judged and judged[1] <= limits.fail_above
-        unsure = "" if roomy and steps >= timing.LEAST_STEPS_FOR_NO_CHANGE else reason
-        checks.append(gates.time_gate(limits.fail_above, change, judged, what, unsure or doubt))
+        unsure = "" if roomy and steps >= LEAST_STEPS_FOR_NO_CHANGE else reason
+        # Nor can a change that may be the machine's fail one.
+        interval = None if alike and not roomy else judged
+        checks.append(gates.time_gate(limits.fail_above, change, interval, what, unsure or doubt))
     if limits.fail_memory_above is not None:
         checks.append(gates.memory_gate(limits.fail_memory_above, memory, doubt))
 
@@ -153,7 +163,7 @@ def _estimate(
     if not all(map(_steps, summaries)):
         return _Estimate(obstacle=obstacle)
     same_work = not (work and work.differs)
-    window = shared_window(summaries, LEAST_STEPS) if same_work else None
+    window = shared_window(summaries) if same_work else None
     measured = measure(summaries, window)
     if not all(run.wall_ms > 0 for run in measured):
         timeless = "The steps that the runs share took no time in one of them."
@@ -164,17 +174,8 @@ def _estimate(
     if obstacle:
         return _Estimate(old, new, None, obstacle, (compared,))
     floor = timing.default_floor(old, new) if floor is None else floor
-    interval, assumed = timing.change_interval(old, new, floor)
-    if same_work and (level := pace.levelled(old, new)):
-        assumed = sentences.levelling(level[2], mean_ms(old), mean_ms(new))
-        old, new, _ = level
-        low, high = timing.change_interval(old, new, floor)[0]
-        # The far end, which a gate needs to pass, assumes nothing.
-        grew = mean_ms(new) > mean_ms(old)
-        interval = (low, max(high, interval[1])) if grew else (min(low, interval[0]), high)
-    return _Estimate(
-        old, new, interval, "", (sentences.evidence(old, new, floor), assumed, compared)
-    )
+    interval = timing.change_interval(old, new, floor)
+    return _Estimate(old, new, interval, "", (sentences.evidence(old, new, floor), compared))
 
 
 def _steps(summary: Summary) -> int:

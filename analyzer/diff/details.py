@@ -15,19 +15,17 @@ from traceml.analyzer.diff.result import (
     Pair,
     Setting,
 )
-from traceml.analyzer.diff.traceml_ai import SOURCE as PEER
+from traceml.analyzer.diff.thresholds import (
+    LAYER_CHANGE,
+    MEMORY_FLOOR,
+    NOTABLE_SHARE,
+    SAMPLE_ERRORS,
+)
+from traceml.analyzer.diff.traceml_ai import TRACEML_AI
 from traceml.analyzer.result import Finding, Layer, Summary
 
 Summaries = Sequence[Summary]
 
-# The resident sets of identical runs differ by about this much.
-_MEMORY_FLOOR = 0.01
-# A function or a layer is listed when it changed by this much of the step or of the memory.
-_NOTABLE_SHARE = 0.02
-# A layer must also differ from itself by more than timing noise.
-_LAYER_CHANGE = 0.2
-# Many functions are compared at once, so each needs more than the usual two standard errors.
-_SAMPLE_ERRORS = 3.0
 _MOST_LISTED = 10
 _LINE_NUMBER = re.compile(r":\d+(?= in |$)")
 
@@ -81,7 +79,7 @@ def location_changes(
     for key, location in places.items():
         before, after = (totals.get(key, 0.0) for totals in times)
         error = math.sqrt((before + after) * sample_ms)
-        if abs(after - before) > max(_NOTABLE_SHARE * step_ms, _SAMPLE_ERRORS * error):
+        if abs(after - before) > max(NOTABLE_SHARE * step_ms, SAMPLE_ERRORS * error):
             changes.append(LocationChange(location, key[1], before, after))
     changes.sort(key=lambda change: -abs(change.head_ms - change.base_ms))
     return tuple(changes[:_MOST_LISTED])
@@ -130,13 +128,13 @@ def _layer_costs(layer: Layer) -> tuple[float, int]:
 def _notable(before: float, after: float, total: float, unknown: float) -> float:
     """The change as a share of `total`, or 0 if it is too small to list."""
     change = abs(after - before) - unknown
-    least = max(_NOTABLE_SHARE * total, _LAYER_CHANGE * min(before, after))
+    least = max(NOTABLE_SHARE * total, LAYER_CHANGE * min(before, after))
     return change / total if total and change > least else 0.0
 
 
 def memory_changes(base: Summaries, head: Summaries) -> dict[str, MemoryChange]:
     # traceml-ai keeps means of memory, which cannot be held against peaks.
-    if len({summary.run.source == PEER for summary in (*base, *head)}) > 1:
+    if len({summary.run.source == TRACEML_AI for summary in (*base, *head)}) > 1:
         return {}
     changes = {}
     for kind in ("process", "workers", "gpu"):
@@ -155,7 +153,7 @@ def memory_changes(base: Summaries, head: Summaries) -> dict[str, MemoryChange]:
                 round(fmean(before)),
                 round(fmean(after)),
                 100 * (ratio - 1),
-                noise.interval(ratio, spread + _MEMORY_FLOOR),
+                noise.interval(ratio, spread + MEMORY_FLOOR),
             )
     return changes
 

@@ -8,17 +8,12 @@ broken run.
 from collections.abc import Sequence
 
 from traceml.analyzer.diff.result import Gate, Interval, MemoryChange
+from traceml.analyzer.diff.thresholds import PASS_MARGIN, WORKERS_SLACK_BYTES
 from traceml.analyzer.formatting import size
-
-# A worker's private memory is small and depends on when it is sampled, so percentages mislead.
-_WORKERS_SLACK_BYTES = 64 * 2**20
-# A pass needs the limit to lie this far from the measured change to the top of its interval: about
-# one standard error. Asking for all the way would stop most like runs on a shared CPU.
-_PASS_MARGIN = 0.5
 
 
 def _passes(limit: float, change: float, high: float) -> bool:
-    return round(change + _PASS_MARGIN * (high - change), 2) <= limit
+    return round(change + PASS_MARGIN * (high - change), 2) <= limit
 
 
 def _within(limit: float, high: float) -> str:
@@ -51,7 +46,7 @@ def memory_gate(limit: float, memory: dict[str, MemoryChange], doubt: str) -> Ga
     judged = {
         kind: change
         for kind, change in memory.items()
-        if kind != "workers" or change.head_bytes - change.base_bytes > _WORKERS_SLACK_BYTES
+        if kind != "workers" or change.head_bytes - change.base_bytes > WORKERS_SLACK_BYTES
     }
     if not judged:
         why = "The sides have no measure of memory in common. Record both with traceml run."

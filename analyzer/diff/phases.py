@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from statistics import fmean, median
 
 from traceml.analyzer.diff.result import PhaseChange, Tails, TimeChange
-from traceml.analyzer.diff.traceml_ai import SOURCE as PEER
+from traceml.analyzer.diff.thresholds import CAUSE_SHARE
+from traceml.analyzer.diff.traceml_ai import TRACEML_AI
 from traceml.analyzer.diff.window import Runs, mean_ms
 from traceml.analyzer.result import PhaseTime, StepTime
 from traceml.format.schema import PHASES
-
-# A phase with less of the change than this is one of several, and not its cause.
-_CAUSE_SHARE = 0.4
 
 
 def phase_changes(base: Runs, head: Runs) -> dict[str, PhaseChange]:
@@ -19,11 +17,11 @@ def phase_changes(base: Runs, head: Runs) -> dict[str, PhaseChange]:
     shared = [name for name in PHASES[:-1] if all(name in run.times for run in runs)]
     if not shared:
         return {}
-    with_peer = any(run.summary.run.source == PEER for run in runs)
+    with_traceml_ai = any(run.summary.run.source == TRACEML_AI for run in runs)
 
     def means(side: Runs) -> dict[str, float]:
         times = {name: mean_ms(side, name) for name in shared}
-        if with_peer and "backward" in times:
+        if with_traceml_ai and "backward" in times:
             # traceml-ai counts the wait for other ranks as backward.
             times["backward"] += mean_ms(side, "sync")
         return times | {"other": mean_ms(side) - sum(times.values())}
@@ -74,9 +72,9 @@ def cause(changes: dict[str, float], base: Runs, head: Runs) -> str | None:
         slower, faster = (head, base) if total > 0 else (base, head)
         own = [name for name in shares if name != "sync"]
         # Ranks that wait for a straggler show its delay as sync. A cause outranks its symptom.
-        if own and _straggler_ms(slower) - _straggler_ms(faster) > _CAUSE_SHARE * abs(total):
+        if own and _straggler_ms(slower) - _straggler_ms(faster) > CAUSE_SHARE * abs(total):
             return max(own, key=shares.__getitem__)
-    return largest if shares[largest] >= _CAUSE_SHARE else None
+    return largest if shares[largest] >= CAUSE_SHARE else None
 
 
 def _straggler_ms(runs: Runs) -> float:
@@ -91,5 +89,5 @@ def _straggler_ms(runs: Runs) -> float:
 
 
 def _phase_tails(runs: Runs, name: str) -> Tails | None:
-    times = [run.summary.step_time.phases.get(name) for run in runs if run.slices]
+    times = [run.summary.step_time.phases.get(name) for run in runs if run.stretches]
     return tails([time for time in times if time])

@@ -35,7 +35,7 @@ class StepChange:
     base_ms: float | None
     head_ms: float | None
     change_pct: float | None
-    interval_pct: Interval | None  # 95% confidence, noise floor included
+    interval_pct: Interval | None  # with the noise floor; 95% confidence only with repeats
     base_tails: Tails | None
     head_tails: Tails | None
 

@@ -3,43 +3,42 @@
 from collections.abc import Sequence
 
 from traceml.analyzer.diff.result import PhaseChange, StepChange, Throughput, TimeChange
-from traceml.analyzer.diff.timing import LEAST_STEPS, Work, world_size
-from traceml.analyzer.diff.traceml_ai import SOURCE as PEER
+from traceml.analyzer.diff.thresholds import LEAST_STEPS, MOVED_SHARE, NOTABLE_SHARE
+from traceml.analyzer.diff.timing import are_repeated
+from traceml.analyzer.diff.traceml_ai import TRACEML_AI
 from traceml.analyzer.diff.window import Runs, Window, extent
+from traceml.analyzer.diff.work import Work, world_size
 from traceml.analyzer.formatting import duration, plural, rank_list, rate
 from traceml.analyzer.result import Summary
 
-# A change is in the tail when the median moved by less than this much of what the mean did.
-_TAIL_ONLY = 0.25
-# Less than this share of the step moves between phases by chance.
-_MOVED_SHARE = 0.05
-# Warm-ups differ by a few steps. Leaving out more of a run than this is worth a note.
-_CLIPPED_SHARE = 0.1
-# A phase below this share of the step is not missed on the side that did not measure it.
-_MISSED_SHARE = 0.01
+MOVED_ALIKE = (
+    "Forward, backward and the optimizer all moved the same way, as they also do when a CPU is "
+    "shared or throttled. Single runs cannot tell the code from the machine: record a folder of "
+    "repeats for each side."
+)
 
 
-def how_much(step: StepChange, throughput: Throughput | None) -> str:
+def how_much(step: StepChange, throughput: Throughput | None, repeated: bool) -> str:
     """`throughput` is given when it is what the verdict judges."""
     if not (step.base_ms and step.head_ms):
         return ""
     times = f"from {duration(step.base_ms)} to {duration(step.head_ms)}"
     if throughput is None:
-        return f"A step went {times} ({_change(step)})."
+        return f"A step went {times} ({_change(step, repeated)})."
     return (
         f"Throughput went from {rate(throughput.base_per_s)} to {rate(throughput.head_per_s)} "
-        f"{throughput.unit}/s ({_change(throughput)}), and a step {times}."
+        f"{throughput.unit}/s ({_change(throughput, repeated)}), and a step {times}."
     )
 
 
-def _change(change: StepChange | Throughput) -> str:
+def _change(change: StepChange | Throughput, repeated: bool) -> str:
     if change.interval_pct is None:
         return f"{change.change_pct:+.1f}%"
     low, high = change.interval_pct
     digits = 2 if high - low < 1 else 1
-    return (
-        f"{change.change_pct:+.{digits}f}%; 95% interval {low:+.{digits}f}% to {high:+.{digits}f}%"
-    )
+    # Single runs do not show how much runs differ, so no confidence can be stated for them.
+    name = "95% interval" if repeated else "noise range"
+    return f"{change.change_pct:+.{digits}f}%; {name} {low:+.{digits}f}% to {high:+.{digits}f}%"
 
 
 def where(cause: str, phases: dict[str, PhaseChange], own: dict[str, TimeChange]) -> str:
@@ -52,7 +51,7 @@ def where(cause: str, phases: dict[str, PhaseChange], own: dict[str, TimeChange]
         parts = [name for name, part in own.items() if part.delta_ms / phase.delta_ms > 0.5]
         text += f", mostly in {parts[0]}" if parts else ""
     before, after = phase.base_tails, phase.head_tails
-    if before and after and abs(after.p50_ms - before.p50_ms) < _TAIL_ONLY * abs(phase.delta_ms):
+    if before and after and abs(after.p50_ms - before.p50_ms) < abs(phase.delta_ms) / 4:
         name, old, new = "p99", before.p99_ms, after.p99_ms
         if abs(new - old) < abs(phase.delta_ms):
             name, old, new = "the slowest", before.max_ms, after.max_ms
@@ -70,19 +69,22 @@ def moved(changes: dict[str, float], step_ms: float) -> str:
         return ""
     loser, gainer = min(changes, key=changes.__getitem__), max(changes, key=changes.__getitem__)
     amount = min(-changes[loser], changes[gainer])
-    if amount < _MOVED_SHARE * step_ms:
+    if amount < MOVED_SHARE * step_ms:
         return ""
     return f"{duration(amount)} a step only moved from {loser} to {gainer}."
 
 
 def evidence(base: Runs, head: Runs, floor_pct: float) -> str:
     floor = f"a noise floor of {floor_pct:g}%"
-    if len(base) > 1 and len(head) > 1:
+    if are_repeated(base, head):
         return (
             f"The interval comes from the spread of {len(base)} and {len(head)} runs, and {floor}."
         )
     rests = "one run each" if len(base) == len(head) else "one run on one side"
-    return f"This rests on {rests}, with {floor}. Folders of repeats can show smaller changes."
+    return (
+        f"This rests on {rests}, and assumes that identical runs differ by no more than their "
+        f"steps show plus {floor}. Folders of repeats measure that."
+    )
 
 
 def unlike_work(work: Work) -> str:
@@ -121,7 +123,7 @@ def steps_compared(summaries: Sequence[Summary], window: Window | None) -> str:
             else "Each run is taken whole, so a schedule that step time follows does not cancel."
         )
     longest = max(end - start for start, end in extents)
-    if window[1] - window[0] >= (1 - _CLIPPED_SHARE) * longest:
+    if window[1] - window[0] >= (1 - NOTABLE_SHARE) * longest:
         return ""
     return (
         f"The runs differ in length, so the means cover steps {window[0]:,} to {window[1] - 1:,}, "
@@ -171,7 +173,7 @@ def unlike_measures(base: Summary, head: Summary) -> list[str]:
     """Ways in which the two sides were not measured alike."""
     notes = []
     sources = {base.run.source, head.run.source}
-    if PEER in sources:
+    if TRACEML_AI in sources:
         notes.append(
             "traceml-ai's step time leaves out work between steps, apart from the fetch, and its "
             "summary has only means: no tails, and no peaks of memory."
@@ -188,9 +190,9 @@ def unlike_measures(base: Summary, head: Summary) -> list[str]:
         lacking = [
             phase
             for phase, time in other.step_time.phases.items()
-            if phase not in (*side.step_time.phases, "other") and time.share >= _MISSED_SHARE
+            if phase not in (*side.step_time.phases, "other") and time.share >= NOTABLE_SHARE
         ]
-        if lacking and side.run.source != PEER:
+        if lacking and side.run.source != TRACEML_AI:
             known = side.step_time.phases.keys() - {"other"}
             notes.append(
                 f"The {name} did not measure {', '.join(lacking)}, which counts as other."
@@ -204,11 +206,3 @@ def unlike_measures(base: Summary, head: Summary) -> list[str]:
 
 def unlike_clocks(base: Summary, head: Summary) -> bool:
     return {base.run.clock, head.run.clock} == {"host", "device"}
-
-
-def levelling(phase: str, base_ms: float, head_ms: float) -> str:
-    return (
-        f"The machine's speed varied between runs, and only {phase} left its proportion to the "
-        "other phases. So those are taken to be unchanged, and the means are scaled to one speed. "
-        f"As measured, a step went from {duration(base_ms)} to {duration(head_ms)}."
-    )

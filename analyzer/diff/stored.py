@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import msgspec
 
-from traceml.analyzer.diff.traceml_ai import from_peer, is_peer_summary
+from traceml.analyzer.diff.traceml_ai import from_traceml_ai, is_traceml_ai_summary
 from traceml.analyzer.importers.files import head_text, unpacked
 from traceml.analyzer.result import SCHEMA_VERSION, Summary
 from traceml.analyzer.storage.step_range import StepRange
@@ -42,8 +42,8 @@ def read_summary(path: Path, name: str) -> Summary:
         document = json.loads(content, parse_constant=_not_a_number)
     except (ValueError, RecursionError) as error:
         raise TraceMLError(f"{name} is not valid JSON ({error}). {_REMAKE}") from error
-    if isinstance(document, dict) and is_peer_summary(document):
-        return from_peer(document, name)
+    if isinstance(document, dict) and is_traceml_ai_summary(document):
+        return from_traceml_ai(document, name)
     if not (isinstance(document, dict) and isinstance(version := document.get("schema"), int)):
         raise TraceMLError(f"{name} is JSON, but not a summary or a profiler trace. {_REMAKE}")
     if version > SCHEMA_VERSION:
@@ -77,14 +77,14 @@ def within(summary: Summary, wanted: StepRange, name: str) -> Summary:
     steps = sum(block.steps for block in blocks)
     mean_ms = sum(block.steps * block.wall_ms for block in blocks) / steps if steps else None
     # Work per step stays what it was in the whole run.
-    pace = time.mean_ms / mean_ms if time.mean_ms and mean_ms else 1.0
+    speed = time.mean_ms / mean_ms if time.mean_ms and mean_ms else 1.0
     narrowed = dataclasses.replace(
         time,
         steps=steps,
         mean_ms=mean_ms,
         blocks=blocks,
-        samples_per_s=time.samples_per_s and time.samples_per_s * pace,
-        tokens_per_s=time.tokens_per_s and time.tokens_per_s * pace,
+        samples_per_s=time.samples_per_s and time.samples_per_s * speed,
+        tokens_per_s=time.tokens_per_s and time.tokens_per_s * speed,
     )
     return dataclasses.replace(summary, step_time=narrowed)
 

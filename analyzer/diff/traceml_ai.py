@@ -6,7 +6,7 @@ from traceml.analyzer import result
 from traceml.analyzer.result import Finding, Memory, PhaseTime, Ranks, RunInfo, StepTime, Usage
 from traceml.errors import TraceMLError
 
-SOURCE = "traceml-ai"
+TRACEML_AI = "traceml-ai"
 
 _PHASES = {
     "input": "input_wait_ms",
@@ -19,11 +19,11 @@ _STATUSES = {"H2D-BOUND": "TRANSFER-BOUND", "RESIDUAL-HEAVY": "WAIT-HEAVY"}
 _SEVERITIES: dict[str, result.Severity] = {"warn": "warning", "crit": "critical"}
 
 
-def is_peer_summary(document: dict[str, Any]) -> bool:
+def is_traceml_ai_summary(document: dict[str, Any]) -> bool:
     return "schema_version" in document and "step_time" in document
 
 
-def from_peer(document: dict[str, Any], name: str) -> result.Summary:
+def from_traceml_ai(document: dict[str, Any], name: str) -> result.Summary:
     """A summary with means only: no blocks, and tails that repeat the mean."""
     average = ("step_time", "global", "average")
     mean_ms = _number(document, *average, "step_time_ms")
@@ -56,7 +56,7 @@ def from_peer(document: dict[str, Any], name: str) -> result.Summary:
             steps=steps,
             wall_s=_number(document, "duration_s") or 0.0,
             attempts=1,
-            source=SOURCE,
+            source=TRACEML_AI,
             clock="device" if on_gpu else "host",
             warmup_steps=0,
             complete=True,
@@ -67,17 +67,7 @@ def from_peer(document: dict[str, Any], name: str) -> result.Summary:
             diagnosis=verdict,
             steps=steps,
             mean_ms=mean_ms,
-            p50_ms=None,
-            p90_ms=None,
-            p99_ms=None,
-            max_ms=None,
             phases={name: PhaseTime(ms, ms / mean_ms, ms, ms, ms) for name, ms in means.items()},
-            user_phases_ms={},
-            samples_per_s=None,
-            tokens_per_s=None,
-            slowest=(),
-            drift=None,
-            blocks=(),
         ),
         ranks=Ranks(ranks, None, None, None, None, (), ()),
         memory=Memory(

@@ -7,13 +7,11 @@ from itertools import accumulate
 from operator import mul
 from statistics import fmean
 
+from traceml.analyzer.diff.thresholds import LEAST_STEPS, STRETCHES
 from traceml.analyzer.result import Summary
 
 Window = tuple[int, int]  # from the first step up to, but not including, the second
 Times = dict[str, float]  # mean milliseconds of "wall" and of each measured phase
-
-# Five for each batch of the noise estimate.
-_SLICES = 50
 
 
 @dataclass(frozen=True)
@@ -21,7 +19,7 @@ class Measured:
     summary: Summary
     steps: int
     times: Times
-    slices: tuple[Times, ...]  # equal stretches, in order; none if only the means are known
+    stretches: tuple[Times, ...]  # of equal length, in order; none if only the means are known
 
     @property
     def wall_ms(self) -> float:
@@ -43,7 +41,7 @@ def extent(summary: Summary) -> Window:
     return blocks[0].first_step, blocks[0].first_step + sum(block.steps for block in blocks)
 
 
-def shared_window(summaries: Sequence[Summary], least: int) -> Window | None:
+def shared_window(summaries: Sequence[Summary]) -> Window | None:
     """The steps that all the runs have, unless those are fewer than half of the shortest run.
 
     Step time follows schedules, so a run that stopped early is only like the start of a long one.
@@ -53,13 +51,13 @@ def shared_window(summaries: Sequence[Summary], least: int) -> Window | None:
     extents = [extent(summary) for summary in summaries]
     start, end = max(first for first, _ in extents), min(last for _, last in extents)
     shortest = min(last - first for first, last in extents)
-    return (start, end) if end - start >= max(least, shortest / 2) else None
+    return (start, end) if end - start >= max(LEAST_STEPS, shortest / 2) else None
 
 
 def measure(summaries: Sequence[Summary], window: Window | None) -> list[Measured]:
-    """Each run over `window`, or over all of its steps, in equally many slices."""
+    """Each run over `window`, or over all of its steps, in equally many stretches."""
     windows = [window or extent(summary) for summary in summaries]
-    count = min(_SLICES, *(end - start for start, end in windows))
+    count = min(STRETCHES, *(end - start for start, end in windows))
     return [_measure(*pair, count) for pair in zip(summaries, windows, strict=True)]
 
 
@@ -76,8 +74,8 @@ def _measure(summary: Summary, window: Window, count: int) -> Measured:
         steps = edges[last] - edges[first]
         return {name: (ms[last] - ms[first]) / steps for name, ms in totals.items()}
 
-    slices = tuple(means(index, index + 1) for index in range(count))
-    return Measured(summary, end - start, means(0, count), slices)
+    stretches = tuple(means(index, index + 1) for index in range(count))
+    return Measured(summary, end - start, means(0, count), stretches)
 
 
 def _running_totals(summary: Summary, edges: Sequence[int]) -> dict[str, list[float]]:

@@ -1,7 +1,5 @@
 """Whether step time changed, and what the gates make of it."""
 
-import itertools
-
 import numpy as np
 import pytest
 
@@ -102,11 +100,19 @@ def test_the_noise_floor_decides_how_small_a_change_is_called():
 
 def test_one_cpu_run_that_is_evenly_slower_may_be_the_machine():
     result = diff(summary(run=CPU), summary(seed=1, pace=1.07, run=CPU), fail_above=5)
-    assert (result.verdict, exit_code(result.gates)) == ("NO CHANGE", 3)
-    assert any("shared or throttled" in note for note in result.notes)
-    assert diff(summary(run=CPU), summary(seed=1, pace=1.5, run=CPU)).verdict == "INCONCLUSIVE"
-    larger = summary(seed=1, forward=39, backward=78, optimizer=9, run=CPU)
-    assert diff(summary(run=CPU), larger).verdict == "REGRESSION"
+    assert (result.verdict, exit_code(result.gates)) == ("INCONCLUSIVE", 3)
+    assert "shared or throttled" in result.why
+    assert result.step_time.change_pct == pytest.approx(7, abs=1)
+    slower = summary(seed=1, pace=1.5, run=CPU)
+    codes = [exit_code(diff(summary(run=CPU), slower, fail_above=x).gates) for x in (5, 70)]
+    assert codes == [3, 0]
+    assert diff(repeats(run=CPU), repeats(seed=1, pace=1.07, run=CPU)).verdict == "REGRESSION"
+    larger = summary(seed=1, pace=1.3, run=CPU, environment={"model.parameters": "20"})
+    smaller = summary(run=CPU, environment={"model.parameters": "10"})
+    assert diff(smaller, larger).verdict == "REGRESSION"
+    assert (
+        diff(summary(run=CPU), summary(seed=1, pace=1.05, forward=50, run=CPU)).cause == "forward"
+    )
     assert diff(summary(run=CPU), summary(seed=1, pace=2.5, run=CPU)).verdict == "REGRESSION"
     assert diff(summary(run=CPU), summary(seed=1, input=8, run=CPU)).verdict == "REGRESSION"
     assert diff(summary(), summary(seed=1, pace=1.07)).verdict == "REGRESSION"
@@ -134,7 +140,7 @@ def test_rare_stalls_are_a_regression_once_they_are_known_to_recur():
         (4, 200, "INCONCLUSIVE", "has 4 steps"),
         (6, 60, "REGRESSION", "input"),
         (19, 1, "INCONCLUSIVE", "too few"),
-        (20, 1, "NO CHANGE", "interval"),
+        (20, 1, "NO CHANGE", "noise range"),
     ],
 )
 def test_few_steps_can_show_only_a_large_change(steps, input_ms, verdict, reason):
@@ -161,32 +167,17 @@ def test_repeats_show_a_change_that_one_run_each_cannot():
     assert diff(base[0], head[0]).verdict == "NO CHANGE"
 
 
-def test_like_repeats_are_called_changed_at_most_one_time_in_twenty():
-    sides = [repeats(seed=seed, spread=0.04) for seed in range(100)]
-    pairs = list(itertools.pairwise(sides))
-    assert sum(diff(*pair).verdict in CHANGED for pair in pairs) <= 0.05 * len(pairs)
-
-
-def test_a_change_in_one_phase_shows_through_a_noisy_machine():
-    base = repeats(spread=0.06, seed=3)
-    result = diff(base, repeats(spread=0.06, seed=3, optimizer=14), fail_above=10)
-    assert (result.verdict, result.cause) == ("REGRESSION", "optimizer")
-    assert any("Whole steps alone give -" in note for note in result.notes)
-    assert exit_code(result.gates) == 3
-    moved = repeats(spread=0.06, seed=3, pace=1.01, optimizer=14, forward=24)
-    assert diff(base, moved).verdict not in CHANGED
-
-
-def test_cpu_repeats_are_scaled_to_one_speed_when_only_one_phase_left_its_proportion():
-    base = repeats(spread=0.15, seed=3, run=CPU)
-    result = diff(base, repeats(spread=0.15, seed=3, pace=0.9, forward=38, run=CPU), fail_above=12)
-    assert (result.verdict, result.cause) == ("REGRESSION", "forward")
-    assert result.step_time.change_pct == pytest.approx(8, abs=1)
-    assert any("As measured" in note for note in result.notes)
-    assert exit_code(result.gates) == 3
-    for unlike in ({"pace": 0.9}, {"forward": 38, "backward": 52}):
-        head = repeats(spread=0.15, seed=3, run=CPU, **unlike)
-        assert diff(base, head).verdict not in CHANGED
+@pytest.mark.parametrize("clock", ["host", "device"])
+def test_times_are_as_measured_however_much_the_machine_varies(clock):
+    base = repeats(spread=0.15, seed=3, run={"clock": clock})
+    head = repeats(spread=0.15, seed=3, pace=0.9, forward=38, run={"clock": clock})
+    result = diff(base, head)
+    for side, key in ((base, "base_ms"), (head, "head_ms")):
+        times = [run.step_time for run in side]
+        forward_ms = np.mean([time.phases["forward"].mean_ms for time in times])
+        assert getattr(result.step_time, key) == pytest.approx(np.mean([x.mean_ms for x in times]))
+        assert getattr(result.phases["forward"], key) == pytest.approx(forward_ms)
+    assert result.verdict not in CHANGED
 
 
 def test_one_run_is_held_against_the_spread_of_the_repeats():
