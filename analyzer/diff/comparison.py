@@ -95,7 +95,7 @@ def compare_summaries(base: Experiment, head: Experiment, limits: Limits) -> Com
         sentences.how_much(
             step, throughput if unlike_work else None, timing.are_repeated(old, new)
         ),
-        sentences.where(cause, changes, own) if cause else "",
+        sentences.where(cause, changes, own, unlike_work) if cause else "",
         "No one phase explains most of it." if changed and deltas and not cause else "",
         sentences.moved(deltas, step.base_ms or 0.0) if verdict != "INCONCLUSIVE" else "",
         *broken,

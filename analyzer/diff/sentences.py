@@ -41,8 +41,16 @@ def _change(change: StepChange | Throughput, repeated: bool) -> str:
     return f"{change.change_pct:+.{digits}f}%; {name} {low:+.{digits}f}% to {high:+.{digits}f}%"
 
 
-def where(cause: str, phases: dict[str, PhaseChange], own: dict[str, TimeChange]) -> str:
+def where(
+    cause: str, phases: dict[str, PhaseChange], own: dict[str, TimeChange], work: Work | None
+) -> str:
+    """`work` is given when the verdict judges throughput."""
     phase = phases[cause]
+    if work:
+        return (
+            f"The cause is {cause}, from {duration(phase.base_ms)} for {rate(work.base)} "
+            f"{work.unit} to {duration(phase.head_ms)} for {rate(work.head)}."
+        )
     text = f"The cause is {cause}, from {duration(phase.base_ms)} to {duration(phase.head_ms)}"
     sync = phases.get("sync")
     if cause != "sync" and sync and phase.delta_ms and sync.delta_ms / phase.delta_ms > 0.5:

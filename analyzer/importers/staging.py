@@ -42,7 +42,9 @@ def staged(destination: Path) -> Iterator[Path]:
         folder.mkdir()
         yield folder
         target.parent.mkdir(parents=True, exist_ok=True)
-        # This fails if someone else has filled the destination meanwhile.
+        # These fail if someone else has filled the destination meanwhile.
+        if target.exists():
+            target.rmdir()  # Windows renames nothing over a folder, even an empty one
         folder.rename(target)
     except OSError as error:
         raise TraceMLError(f"Cannot write {destination}: {error.strerror or error}.") from error

@@ -1,5 +1,7 @@
 """Whether step time changed, and what the gates make of it."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -203,6 +205,9 @@ def test_a_larger_batch_is_judged_by_throughput():
     low, high = result.throughput.interval_pct
     assert 20 < low < 25 < high < 30
     assert "Judged by throughput" in result.notes[0]
+    assert re.search(
+        r"cause is backward, from 60.\d ms for 32 samples to 96.\d ms for 64", result.why
+    )
     assert exit_code(result.gates) == 0
 
 

@@ -33,8 +33,10 @@ def read_json(path: Path, names: Names) -> Iterator[Sheet]:
     objects = f"read_json_objects(getvariable('copy'), {options})"
     with connected(path, text) as connection:
         counts = connection.execute(
-            f"""select key, count(*) from (select unnest(json_keys(json)) as key from {objects})
-                group by key order by key"""
+            f"""select key, count(*) from (
+                    select unnest(keys) as key, generate_subscripts(keys, 1) as place
+                    from (select json_keys(json) as keys from {objects}))
+                group by key order by count(*) desc, min(place), key"""
         ).fetchall()
         headers, total = [key for key, _ in counts], max((n for _, n in counts), default=1)
         wanted = names.wanted(path, headers)
