@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TextIO
 from traceml.analyzer.live.feed import Update, feed, updates
 from traceml.analyzer.live.footer import can_hold_footer, footer
 from traceml.analyzer.live.panel import log_line, panel_lines
-from traceml.analyzer.report.colours import wants_colour
+from traceml.analyzer.report.terminal import takes_unicode, wants_colour
 from traceml.errors import TraceMLError
 
 if TYPE_CHECKING:
@@ -63,8 +63,7 @@ def follow(
 @contextmanager
 def _display(stream: TextIO) -> Iterator[Callable[[Update], None]]:
     if can_hold_footer(stream):
-        unicode = (stream.encoding or "").lower().startswith("utf")
-        lines = partial(panel_lines, colour=wants_colour(stream), unicode=unicode)
+        lines = partial(panel_lines, colour=wants_colour(stream), unicode=takes_unicode(stream))
         with footer(stream) as replace:
             yield lambda update: replace(partial(lines, update))
         return

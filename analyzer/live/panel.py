@@ -1,16 +1,13 @@
 """The live view of a run: a compact panel for a terminal, or one line for a log."""
 
-import io
-
-from rich.console import Console
 from rich.text import Text
 
 from traceml.analyzer.escaping import printable
 from traceml.analyzer.formatting import duration, percent, plural, rate
 from traceml.analyzer.live.feed import Update
 from traceml.analyzer.report import wording
-from traceml.analyzer.report.card import wrap
-from traceml.analyzer.report.colours import PHASE_COLOURS, SEVERITY_COLOURS, terminal_code
+from traceml.analyzer.report.colours import PHASE_COLOURS, SEVERITY_COLOURS
+from traceml.analyzer.report.terminal import draw, wrap
 from traceml.analyzer.result import Summary
 
 WAITING = "Waiting for the first steps."
@@ -18,7 +15,7 @@ WAITING = "Waiting for the first steps."
 _LABEL = 9
 _BAR = 14
 _PHASE_CELL = 34
-# The panel's rows are the job's loss, so slivers get none.
+# Every row of the panel is one fewer for the job's output, so tiny phases are left out.
 _LEAST_SHARE = 0.005
 _TICKS = {True: "▁▂▃▄▅▆▇█", False: "_.-=+*#@"}
 
@@ -50,17 +47,9 @@ def panel_lines(
         title.append(f"{coverage(update) or summary.run.state} ", "not dim")
         rows = _rows(update, summary, width, height - 1, unicode)
     title.append(("─" if unicode else "-") * (min(width, 100) - title.cell_len))
-    console = Console(
-        file=(text := io.StringIO()),
-        width=width,
-        height=height,
-        color_system="256" if colour else None,
-        force_terminal=colour,
-        force_jupyter=False,
-    )
     for row in (title, *rows):
-        console.print(row, no_wrap=True, overflow="ellipsis" if unicode else "crop")
-    return text.getvalue().splitlines()
+        row.truncate(width, overflow="ellipsis" if unicode else "crop")
+    return draw((title, *rows), colour, width).splitlines()
 
 
 def _starting(summary: Summary) -> bool:
@@ -73,11 +62,11 @@ def _starting(summary: Summary) -> bool:
 def _rows(update: Update, summary: Summary, width: int, height: int, unicode: bool) -> list[Text]:
     verdict, facts = summary.verdict, wording.facts(summary)
     headline = Text(printable(wording.headline(verdict)))
-    headline.stylize(f"bold {_style(SEVERITY_COLOURS[verdict.severity])}", 0, len(verdict.status))
+    headline.stylize(f"bold {SEVERITY_COLOURS[verdict.severity]}", 0, len(verdict.status))
     why = wrap(verdict.why, min(width, 100) - _LABEL)
     if len(why) > 2:
         why = [why[0], " ".join(why[1:])]
-    # In order, each with its rank in the queue for a short terminal's rows.
+    # Each row has a priority. A short terminal keeps those with the lowest numbers.
     rows: list[tuple[int, str, Text | str]] = [(0, "Verdict", headline)]
     rows += [(4 + 4 * place, "", line) for place, line in enumerate(why)]
     rows += [(1, "Quiet", line) for line in facts.get("Quiet", [])[:2]]
@@ -118,14 +107,10 @@ def _phases(summary: Summary, width: int, unicode: bool) -> list[Text]:
         if time.share >= _LEAST_SHARE:
             bar = ("▇" if unicode else "#") * round(min(time.share, 1) * _BAR)
             label = f"{name:10} {percent(time.share):>4} "
-            cells.append(Text.assemble(label, (bar, _style(PHASE_COLOURS[name]))))
+            cells.append(Text.assemble(label, (bar, PHASE_COLOURS[name])))
             cells[-1].align("left", _PHASE_CELL)
     across = min(max((width - _LABEL) // _PHASE_CELL, 1), 3)
     lines = [Text().join(cells[start : start + across]) for start in range(0, len(cells), across)]
     for line in lines:
         line.rstrip()
     return lines
-
-
-def _style(colour: str) -> str:
-    return f"color({terminal_code(colour)})"

@@ -1,24 +1,15 @@
 """A diff as labelled sentences and tables of plain text, which every format shares and escapes."""
 
 import re
-from dataclasses import dataclass
 
 from traceml.analyzer.diff.result import Diff, PhaseChange, Setting, Side, Tails
+from traceml.analyzer.diff.thresholds import NOTABLE_SHARE
 from traceml.analyzer.formatting import duration, plural, rate, size
+from traceml.analyzer.report.tables import Table
 from traceml.analyzer.report.wording import qualifier
 from traceml.analyzer.result import Finding
 
-# A phase below this share of the step on both sides has no tail worth a row.
-_TAIL_SHARE = 0.02
 _MOST_USER_PHASES = 6
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: tuple[str, ...]
-    rows: tuple[tuple[str, ...], ...]
-    numeric: bool = True  # whether all columns but the first hold figures
 
 
 def headline(diff: Diff) -> list[tuple[str, str]]:
@@ -53,17 +44,12 @@ def tables(diff: Diff) -> list[Table]:
         for layer in diff.layers
     ]
     every = [
-        Table("Time per step", ("Phase", *changes), tuple(_phases(diff))),
-        Table("Tails", ("Phase", "p50", "p99", "Max"), tuple(_tails(diff))),
-        Table("Source, from samples", ("Function", *changes), tuple(locations)),
-        Table("Layers", ("Layer", "Time", "Memory"), tuple(layers)),
-        Table("The run", ("Measure", *changes), tuple(_run(diff))),
-        Table(
-            "What changed",
-            ("Setting", *sides),
-            tuple(map(_setting, diff.environment)),
-            numeric=False,
-        ),
+        Table(("Phase", *changes), _phases(diff), title="Time per step"),
+        Table(("Phase", "p50", "p99", "Max"), _tails(diff), title="Tails"),
+        Table(("Function", *changes), locations, title="Source, from samples"),
+        Table(("Layer", "Time", "Memory"), layers, title="Layers"),
+        Table(("Measure", *changes), _run(diff), title="The run"),
+        Table(("Setting", *sides), list(map(_setting, diff.environment)), 3, "What changed"),
     ]
     return [table for table in every if table.rows]
 
@@ -117,7 +103,7 @@ def _phases(diff: Diff) -> list[tuple[str, ...]]:
 
 def _tails(diff: Diff) -> list[tuple[str, ...]]:
     step = diff.step_time
-    least_ms = _TAIL_SHARE * max(step.base_ms or 0.0, step.head_ms or 0.0)
+    least_ms = NOTABLE_SHARE * max(step.base_ms or 0.0, step.head_ms or 0.0)
     pairs: dict[str, tuple[Tails | None, Tails | None]] = {
         name: (phase.base_tails, phase.head_tails)
         for name, phase in diff.phases.items()

@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from traceml.analyzer.diff.result import Comparison
 from traceml.analyzer.report import wording
 from traceml.analyzer.report.charts.bars import phase_bars, waterfall
-from traceml.analyzer.report.colours import SEVERITY_COLOURS
+from traceml.analyzer.report.colours import DIFF_SEVERITIES, SEVERITY_COLOURS
+from traceml.analyzer.report.diff_tables import headline, tables
 from traceml.analyzer.report.templates import fill
 from traceml.analyzer.result import Summary
 
 if TYPE_CHECKING:
     from traceml.analyzer.analyze import Analysis
-    from traceml.analyzer.diff.result import Comparison
 
-_DIFF_SEVERITY = {"REGRESSION": "critical", "IMPROVEMENT": "info", "INCONCLUSIVE": "warning"}
 _NO_SEVERITY_COLOUR = "#878787"
 
 
@@ -53,23 +53,18 @@ def report_html(
     )
 
 
-def diff_html(comparison: "Comparison", *, served: bool = False) -> str:
+def diff_html(comparison: Comparison, *, served: bool = False) -> str:
     from traceml.analyzer.report.charts.steps import overlay
-    from traceml.analyzer.report.diff_tables import headline, tables
-    from traceml.analyzer.report.sections import Table
 
     diff = comparison.diff
     return fill(
         "diff.html",
         diff=diff,
-        severity=_DIFF_SEVERITY.get(diff.verdict, "plain"),
+        severity=DIFF_SEVERITIES.get(diff.verdict, "plain"),
         headline=sorted(_but_verdict(headline(diff)), key=lambda line: line[0] in ("Base", "Head")),
         waterfall=waterfall(diff),
         overlay=overlay(comparison.base, comparison.head),
-        tables=[
-            Table(table.header, table.rows, 1 if table.numeric else len(table.header), table.title)
-            for table in tables(diff)
-        ],
+        tables=tables(diff),
         served=served,
     )
 
@@ -95,15 +90,13 @@ def summary_html(summary: Summary, *, remark: str = "") -> str:
     )
 
 
-def diff_snippet_html(comparison: "Comparison") -> str:
-    from traceml.analyzer.report.diff_tables import headline
-
+def diff_snippet_html(comparison: Comparison) -> str:
     diff = comparison.diff
     return fill(
         "snippet.html",
         title=f"{diff.base.name} to {diff.head.name}",
         verdict=diff.verdict,
-        colour=SEVERITY_COLOURS.get(_DIFF_SEVERITY.get(diff.verdict, ""), _NO_SEVERITY_COLOUR),
+        colour=SEVERITY_COLOURS.get(DIFF_SEVERITIES.get(diff.verdict, ""), _NO_SEVERITY_COLOUR),
         above=[line for line in _but_verdict(headline(diff)) if line[0] not in ("Base", "Head")],
         bars=waterfall(diff),
         below=[("Note", note) for note in diff.notes],

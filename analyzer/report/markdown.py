@@ -5,6 +5,7 @@ import re
 from traceml.analyzer.escaping import markdown, printable
 from traceml.analyzer.formatting import duration, percent
 from traceml.analyzer.report import wording
+from traceml.analyzer.report.tables import Table, markdown_table
 from traceml.analyzer.result import Finding, Summary
 
 
@@ -15,11 +16,12 @@ def markdown_report(summary: Summary) -> str:
     if step := wording.step_line(summary):
         lines += ["", "### Step time", "", f"{step}.", *_phases(summary)]
     if facts := wording.facts(summary):
-        lines += ["", "### Details", "", "| Topic | Measured |", "|---|---|"]
-    for label, texts in facts.items():
-        lines += [
-            f"| {'' if row else label} | {markdown(text)} |" for row, text in enumerate(texts)
+        rows = [
+            ("" if row else label, text)
+            for label, texts in facts.items()
+            for row, text in enumerate(texts)
         ]
+        lines += ["", "### Details", *markdown_table(Table(("Topic", "Measured"), rows, 2))]
     return "\n".join(lines) + "\n"
 
 
@@ -35,11 +37,16 @@ def _finding(label: str, finding: Finding) -> list[str]:
 
 
 def _phases(summary: Summary) -> list[str]:
-    rows = []
-    for name, time in wording.shown_phases(summary).items():
-        tails = " | ".join(map(duration, (time.p50_ms, time.p99_ms, time.max_ms)))
-        rows.append(f"| {name} | {duration(time.mean_ms)} | {percent(time.share)} | {tails} |")
+    rows = [
+        (
+            name,
+            duration(x.mean_ms),
+            percent(x.share),
+            *map(duration, (x.p50_ms, x.p99_ms, x.max_ms)),
+        )
+        for name, x in wording.shown_phases(summary).items()
+    ]
     for name, ms in wording.user_phases(summary):
-        rows.append(f"| other: {markdown(name)} | {duration(ms)} | | | | |")
-    header = ["", "| Phase | Mean | Share | p50 | p99 | Max |", "|---|--:|--:|--:|--:|--:|"]
-    return header + rows if rows else []
+        rows.append((f"other: {name}", duration(ms), "", "", "", ""))
+    header = ("Phase", "Mean", "Share", "p50", "p99", "Max")
+    return markdown_table(Table(header, rows)) if rows else []

@@ -1,6 +1,7 @@
 """Writes the result of a query as a table, CSV or JSON, a batch of rows at a time."""
 
 import csv
+import io
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -10,54 +11,73 @@ from typing import Any, TextIO
 
 import duckdb
 import msgspec
+from rich.box import Box
+from rich.table import Table
 
 from traceml.analyzer.escaping import printable
+from traceml.analyzer.report.terminal import draw
 from traceml.analyzer.result import ascii_json
 from traceml.errors import TraceMLError
 
 _TABLE_ROWS = 1_000
 _BATCH_ROWS = 10_000
+# No borders, and a rule of ASCII under the header.
+_RULED = Box("    \n    \n -  \n" + "    \n" * 5, ascii=True)
 # A spreadsheet takes a cell that starts with one of these for a formula.
 _FORMULA = r"^([-=+@\t\r\n])"
 # Endings of DuckDB's names for types.
 _NUMBERS = ("int", "integer", "float", "double", "decimal", "boolean")
 
 
-def _batches(relation: duckdb.DuckDBPyRelation, rows: int = _BATCH_ROWS) -> Iterator[list[Any]]:
-    """Lists of columns."""
+def _batches(
+    relation: duckdb.DuckDBPyRelation, file: TextIO, rows: int = _BATCH_ROWS
+) -> Iterator[list[Any]]:
+    """Lists of columns. Nothing may be written to `file` before the first has come.
+
+    After DuckDB's errors a query is tried again, since a live run's files are merged while they are
+    read. That would repeat what a pipe or a terminal has already received, so there it is refused.
+    """
     # Python has no type for an interval of months, and would show three bare numbers.
     casts = ["::varchar" * (kind.id == "interval") for kind in relation.types]
     if any(casts):
         relation = relation.project(", ".join(f"#{n}{cast}" for n, cast in enumerate(casts, 1)))
+    may_repeat = True
     try:
         for batch in relation.to_arrow_reader(rows):
             if len(batch):
                 yield [column.to_pylist() for column in batch.columns]
-    except (OSError, OverflowError) as error:  # after the first batch, errors come from Arrow
+                may_repeat = file is not sys.stdout and file.seekable()
+    except OverflowError as error:
         raise TraceMLError(f"The query failed. {error}") from error
+    except (duckdb.Error, OSError) as error:  # Arrow passes DuckDB's errors on as OSError
+        if may_repeat:
+            raise error if isinstance(error, duckdb.Error) else duckdb.Error(str(error)) from None
+        raise TraceMLError(
+            f"The query failed, so the rows above are not all. {error}\n"
+            "If the run is still being recorded, write the result with -o FILE."
+        ) from error
 
 
 def aligned(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    from rich.cells import cell_len
-
     def text(value: object) -> str:
         if isinstance(value, float):
             return f"{value:.3f}" if abs(value) >= 0.1 or value == 0 else f"{value:.3g}"
         return "NULL" if value is None else printable(str(value))
 
-    columns = []
+    table = Table(box=_RULED, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    cells = []
     for name, *values in zip(header, *rows, strict=True):
-        cells = [text(value) for value in (name, *values)]
-        width = max(map(cell_len, cells))
-        cells.insert(1, "-" * width)
         numeric = any(type(value) in (int, float, Decimal) for value in values)
-        padded = [(cell, " " * (width - cell_len(cell))) for cell in cells]
-        columns.append([pad + cell if numeric else cell + pad for cell, pad in padded])
-    return "".join("  ".join(line).rstrip() + "\n" for line in zip(*columns, strict=True))
+        table.add_column(printable(name), justify="right" if numeric else "left", no_wrap=True)
+        cells.append("\n".join(map(text, values)))
+    if rows:
+        # One tall row looks the same as a thousand, and rich draws it many times as fast.
+        table.add_row(*cells)
+    return draw([table], width=sys.maxsize)
 
 
 def _write_table(relation: duckdb.DuckDBPyRelation, file: TextIO) -> None:
-    batches = (zip(*batch, strict=True) for batch in _batches(relation, _TABLE_ROWS + 1))
+    batches = (zip(*batch, strict=True) for batch in _batches(relation, file, _TABLE_ROWS + 1))
     rows = list(islice(chain.from_iterable(batches), _TABLE_ROWS + 1))
     file.write(aligned(relation.columns, rows[:_TABLE_ROWS]))
     if len(rows) > _TABLE_ROWS:
@@ -67,12 +87,15 @@ def _write_table(relation: duckdb.DuckDBPyRelation, file: TextIO) -> None:
 def _write_csv(relation: duckdb.DuckDBPyRelation, file: TextIO) -> None:
     """DuckDB makes the lines, which is several times as fast as making an object of each value."""
     names = (re.sub(_FORMULA, r"'\1", printable(name)) for name in relation.columns)
-    csv.writer(file, lineterminator="\n").writerow(names)
+    csv.writer(header := io.StringIO(), lineterminator="\n").writerow(names)
+    unwritten = header.getvalue()
     cells = (_csv_cell(f"#{n}::varchar", kind.id) for n, kind in enumerate(relation.types, 1))
-    for (lines,) in _batches(relation.project("concat(" + ", ',', ".join(cells) + ")")):
+    for (lines,) in _batches(relation.project("concat(" + ", ',', ".join(cells) + ")"), file):
         # A blank line would be no row at all.
-        text = "".join((line or '""') + "\n" for line in lines)
+        text = unwritten + "".join((line or '""') + "\n" for line in lines)
         file.write(printable(text, newlines=True) if file.isatty() else text)
+        unwritten = ""
+    file.write(unwritten)
 
 
 def _csv_cell(text: str, kind: str) -> str:
@@ -89,7 +112,7 @@ def _write_json(relation: duckdb.DuckDBPyRelation, file: TextIO) -> None:
     for name in relation.columns:
         names.append(f"{name}_{len(names)}" if name in names else name)
     separator = "[\n"
-    for batch in _batches(relation):
+    for batch in _batches(relation, file):
         rows = zip(*batch, strict=True)
         objects = (encoder.encode(dict(zip(names, row, strict=True))) for row in rows)
         file.write(separator + ascii_json(b",\n".join(objects)))

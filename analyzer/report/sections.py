@@ -8,6 +8,7 @@ from traceml.analyzer.formatting import duration, percent, rank_list, size
 from traceml.analyzer.report import wording
 from traceml.analyzer.report.charts.data import Chart
 from traceml.analyzer.report.charts.steps import charts
+from traceml.analyzer.report.tables import Table
 from traceml.analyzer.result import Finding, Layer, Summary
 from traceml.analyzer.storage.states import RankState, last_attempt
 
@@ -62,14 +63,6 @@ _PROOFS = {
     "MISCONFIGURED": ("environment",),
     "DATA": ("notes",),
 }
-
-
-@dataclass(frozen=True)
-class Table:
-    header: Sequence[str]
-    rows: Sequence[Sequence[object]]
-    text_columns: int = 1  # the others hold figures
-    title: str = ""
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from rich.console import Console
 from rich.text import Text
 
 from traceml.analyzer.analyze import analyze
-from traceml.analyzer.report.card import WIDTH
 from traceml.analyzer.report.formats import render
+from traceml.analyzer.report.terminal import WIDTH
 
 HERE = Path(__file__).resolve().parent
 # Without these Chromium calls home as it starts.

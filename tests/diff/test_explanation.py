@@ -7,7 +7,7 @@ from rich.cells import cell_len
 
 from tests.diff.summaries import FINE, compared, diff, repeats, summary
 from traceml.analyzer.diff.result import Pair, Setting
-from traceml.analyzer.report.diff_text import render
+from traceml.analyzer.report.formats import render_diff
 from traceml.analyzer.result import Finding, Layer, Layers, LedgerEntry, Location, Ranks
 
 STALLS = Finding("INPUT-BOUND", "recurring_stalls", "critical", "Every 8th fetch stalls.", "")
@@ -139,10 +139,10 @@ def test_the_users_text_neither_breaks_the_layout_nor_reaches_the_terminal():
     )
     base = summary(environment={"tag.x": "y" * 200}, layers=layers(stem=3))
     comparison = compared(base, head, fail_above=5)
-    text, markdown = render(comparison, "text"), render(comparison, "markdown")
+    text, markdown = render_diff(comparison, "text"), render_diff(comparison, "markdown")
     assert max(map(cell_len, text.splitlines())) <= 80
     assert "\x1b" not in text + markdown
     assert r"| tag.x | yyy" in markdown
     assert r"| a\|b \<b\>" in markdown
     assert "<b>" not in markdown
-    assert "\x1b[1;38;5;203mREGRESSION" in render(comparison, "text", colour=True)
+    assert "\x1b[1;38;5;203mREGRESSION" in render_diff(comparison, "text", colour=True)

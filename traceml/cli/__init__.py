@@ -1,6 +1,5 @@
 """The `traceml` command. Each command imports its work when it runs, which keeps `--help` fast."""
 
-import gc
 import io
 import os
 import sys
@@ -10,11 +9,7 @@ import typer
 
 import traceml
 from traceml.cli import analyze, dashboard, diff, export, importing, run, seal, sql
-from traceml.cli.output import ReportFormat
 from traceml.errors import TraceMLError
-
-_OBJECTS_PER_COLLECTION = 200_000
-_FORMATS = ReportFormat.__members__
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -56,25 +51,11 @@ def _options(
     """
 
 
-def _dispatch(words: list[str]) -> None:
-    """The usual `analyze` goes past Typer, whose parsing imports Pydantic: a sixth of its time."""
-    match words:
-        case ["analyze", path] if not path.startswith("-"):
-            analyze.analyze(path)
-        case ["analyze", path, "--format", name] if not path.startswith("-") and name in _FORMATS:
-            analyze.analyze(path, _FORMATS[name])
-        case _:
-            app(words, prog_name="traceml")
-
-
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names may be in any script
-    # Imports make most of this process's objects, and no garbage. Searching them for cycles, again
-    # and again and once more at exit, would take a quarter of a small analysis.
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     try:
-        _dispatch(sys.argv[1:])
+        app(prog_name="traceml")
     except KeyboardInterrupt:
         sys.exit(130)
     except TraceMLError as error:
@@ -85,5 +66,3 @@ def main() -> None:
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough. Python would flush to it again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    finally:
-        gc.freeze()

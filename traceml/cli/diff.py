@@ -1,4 +1,7 @@
+"""`traceml diff`"""
+
 import sys
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -42,12 +45,12 @@ def diff(
     from traceml.analyzer.diff.gates import exit_code
     from traceml.analyzer.diff.sides import compare
     from traceml.analyzer.escaping import printable
-    from traceml.analyzer.report.diff_text import render
+    from traceml.analyzer.report.formats import render_diff
 
     check_outputs(format, outputs)
     limits = Limits(noise_floor, fail_above, fail_memory_above)
     comparison = compare(base, head, steps=steps, limits=limits)
-    emit_report(lambda name, colour: render(comparison, name, colour), format, outputs)
+    emit_report(partial(render_diff, comparison), format, outputs)
     for gate in comparison.diff.gates:
         if outputs or gate.outcome != "passed":
             outcome = "could not decide" if gate.outcome == "undecided" else gate.outcome

@@ -94,7 +94,7 @@ def emit_report(
 
     `render` takes a format and whether colour is wanted.
     """
-    from traceml.analyzer.report.colours import wants_colour
+    from traceml.analyzer.report.terminal import wants_colour
 
     formats = [(path, format_of(path, chosen, REPORT_EXTENSIONS)) for path in outputs or ()]
     for path, name in formats:

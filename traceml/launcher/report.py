@@ -8,8 +8,8 @@ from pathlib import Path
 
 from traceml.analyzer.analyze import Analysis, analyze
 from traceml.analyzer.escaping import printable
-from traceml.analyzer.report.colours import wants_colour
 from traceml.analyzer.report.formats import render
+from traceml.analyzer.report.terminal import wants_colour
 from traceml.errors import TraceMLError
 from traceml.format.layout import (
     LAUNCHES_DIR,

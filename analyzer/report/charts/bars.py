@@ -1,13 +1,10 @@
 """Horizontal bars: a step's phases, and the way from one step time to another."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from traceml.analyzer.diff.result import Diff
 from traceml.analyzer.report.wording import shown_phases
 from traceml.analyzer.result import Summary
-
-if TYPE_CHECKING:
-    from traceml.analyzer.diff.result import Diff
 
 # A change that would print as 0.00 ms gets no bar.
 _LEAST_CHANGE_MS = 0.005
@@ -28,7 +25,7 @@ def phase_bars(summary: Summary) -> list[Bar]:
     return [Bar(name, time.mean_ms, 0, time.share) for name, time in shown_phases(summary).items()]
 
 
-def waterfall(diff: "Diff") -> list[Bar]:
+def waterfall(diff: Diff) -> list[Bar]:
     """The old step time, each phase's change from the largest down, and the new step time."""
     base_ms, head_ms = diff.step_time.base_ms, diff.step_time.head_ms
     if not base_ms or not head_ms:
