@@ -8,8 +8,8 @@ from traceml.analyzer.analyze import analyze
 from traceml.analyzer.diff import stored
 from traceml.analyzer.diff.comparison import Experiment, Limits, compare_summaries
 from traceml.analyzer.diff.result import Comparison
-from traceml.analyzer.importers.files import Kind, is_importable, kind_of, partitions
-from traceml.analyzer.importers.table import are_parts
+from traceml.analyzer.importers import is_one_job
+from traceml.analyzer.importers.files import Kind, is_importable, kind_of
 from traceml.analyzer.progress import progress
 from traceml.analyzer.result import Summary
 from traceml.analyzer.storage.folder import children, fetched, is_run, is_url, open_folder
@@ -18,7 +18,6 @@ from traceml.errors import TraceMLError
 from traceml.format.layout import LAUNCHES_DIR, SUMMARY_JSON
 
 _MOST_NAMED = 5
-
 
 Source = str | os.PathLike[str]
 
@@ -29,7 +28,7 @@ def compare(
     return compare_summaries(load_side(base, steps), load_side(head, steps), limits or Limits())
 
 
-def load_side(source: str | os.PathLike[str], steps: str | None) -> Experiment:
+def load_side(source: Source, steps: str | None) -> Experiment:
     path = os.fspath(source)
     notes: list[str] = []
     inside = [] if is_run(path) else children(path)
@@ -94,18 +93,14 @@ def _repeats(path: str, inside: Sequence[str]) -> list[str]:
     entries = open_folder(path).entries()
     folders = [child for child in inside if entries[_last(child)].is_dir]
     repeats = [folder for folder in folders if _holds(folder, SUMMARY_JSON)]
-    if len(folders) < len(inside):
+    # Of a remote folder only the files are fetched, so one without any has nothing to look at.
+    if len(folders) < len(inside) or not is_url(path):
         with fetched(path) as local:
-            if is_importable(local):
-                return []
             files = {child: local / _last(child) for child in inside if child not in folders}
             repeats += [child for child, file in files.items() if _is_stored(file)]
-            if not repeats:
-                repeats = [child for child, file in files.items() if is_importable(file)]
-                if len(repeats) > 1 and _are_one_run([files[child] for child in repeats]):
-                    return []
-    if not repeats and not is_url(path) and _is_partitioned_job(Path(path).expanduser()):
-        return []
+            if not repeats and is_one_job(local):
+                return []
+            repeats = repeats or [child for child, file in files.items() if is_importable(file)]
     return repeats or [folder for folder in folders if _is_job(folder)]
 
 
@@ -115,19 +110,7 @@ def _is_stored(file: Path) -> bool:
 
 def _is_job(folder: str) -> bool:
     with fetched(folder) as local:
-        files = [file for file in sorted(local.iterdir()) if file.is_file() and is_importable(file)]
-        return is_importable(local) or _are_one_run(files)
-
-
-def _is_partitioned_job(folder: Path) -> bool:
-    files = [(file, folder) for file in partitions(folder)]
-    return bool(files) and are_parts(files)
-
-
-def _are_one_run(files: Sequence[Path]) -> bool:
-    return (
-        bool(files) and Kind.TRACE not in map(kind_of, files) and are_parts([(x, x) for x in files])
-    )
+        return is_one_job(local)
 
 
 def _holds(folder: str, name: str) -> bool:

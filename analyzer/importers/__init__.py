@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from traceml.analyzer.importers.files import Kind, find_files, kind_of
+from traceml.analyzer.importers.files import Kind, find_files, kind_of, likely_rank
 from traceml.analyzer.importers.staging import staged
 from traceml.analyzer.progress import progress
 from traceml.errors import TraceMLError
@@ -44,3 +44,20 @@ def import_run(
         for info in ranks:
             write_info(folder, info)
     return ranks
+
+
+def is_one_job(folder: Path) -> bool:
+    """Whether a folder's traces or tables are the parts of one job, and not repeats of it."""
+    try:
+        files = find_files(folder)
+    except TraceMLError:
+        return False
+    # The first file of each partition stands for all of it.
+    files = sorted({x.relative_to(folder).parts[0]: x for x in reversed(files)}.values())
+    if len(files) == 1:
+        return True
+    if Kind.TRACE in map(kind_of, files):
+        return len(set(map(likely_rank, files))) > 1
+    from traceml.analyzer.importers.table import are_parts
+
+    return are_parts([(file, folder) for file in files])

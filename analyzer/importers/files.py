@@ -24,6 +24,15 @@ _HEAD_BYTES = 65_536
 _BLOCK_CHARACTERS = 2**20
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".pq")
+# How files of other formats start.
+_NOT_READ = {
+    (
+        b"PK\x03\x04",
+        b"\xd0\xcf\x11\xe0",
+    ): "a workbook or a zip archive. Save it as CSV, or unzip it",
+    (b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "packed with bzip2, xz or zstd. Unpack it first",
+    (b"ARROW1", b"\x93NUMPY"): "a Feather or NumPy file. Save the table as Parquet or CSV",
+}
 _TRACE_KEY = re.compile(r'"(traceEvents|schemaVersion|deviceProperties|distributedInfo|ph)"\s*:')
 _RANK = re.compile(r'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*(\d{1,9})\b')
 _RANK_IN_NAME = re.compile(r"(?:rank|worker)[-_]?(\d{1,5})(?!\d)", re.IGNORECASE)
@@ -140,8 +149,9 @@ def kind_of(path: Path) -> Kind:
     head = head_bytes(path)
     if head.startswith(b"PAR1"):
         return Kind.PARQUET
-    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise TraceMLError(f"{path} is a workbook or a zip archive. Save it as CSV, or unzip it.")
+    for starts, what in _NOT_READ.items():
+        if head.startswith(starts):
+            raise TraceMLError(f"{path} is {what}.")
     text = head_text(path)
     if not text and len(head) < _HEAD_BYTES:
         raise TraceMLError(f"{path} is empty.")
@@ -169,11 +179,11 @@ def _looks_like_json_table(path: Path) -> bool:
     return named and kind_of(path) is not Kind.TRACE
 
 
-def partitions(folder: Path) -> Iterator[Path]:
+def _partitions(folder: Path) -> Iterator[Path]:
     """The Parquet files in folders such as `rank=3`, as pandas and Spark split a table."""
     for part in sorted(folder.glob("*=*/")):
         yield from sorted(part.glob("[!._]*.parquet"))
-        yield from partitions(part)
+        yield from _partitions(part)
 
 
 def find_files(source: Path) -> list[Path]:
@@ -194,7 +204,7 @@ def find_files(source: Path) -> list[Path]:
     # A rank's file that is empty or damaged must be refused, not passed over.
     traces = [path for path in files if ".trace.json" in path.name or _looks_like_trace(path)]
     found = traces or [path for path in files if _suffix(path) != ".json"]
-    found = found or list(filter(_looks_like_json_table, files)) or list(partitions(source))
+    found = found or list(filter(_looks_like_json_table, files)) or list(_partitions(source))
     if not found:
         raise TraceMLError(
             f"{source} holds no profiler trace (.json, .json.gz) "
@@ -208,24 +218,15 @@ def rank_in_name(path: Path) -> int | None:
     return int(named[1]) if named else None
 
 
-def _likely_rank(path: Path) -> int | None:
-    stated = _RANK.search(head_text(path))
-    return int(stated[1]) if stated else rank_in_name(path)
+def likely_rank(trace: Path) -> int | None:
+    stated = _RANK.search(head_text(trace))
+    return int(stated[1]) if stated else rank_in_name(trace)
 
 
-def is_importable(path: Path) -> bool:
-    """Whether `path` looks like one job: a trace, a table, or a folder of the traces of its ranks.
-
-    A folder of tables, or of several traces of one rank, may be repeats of a job instead.
-    """
+def is_importable(file: Path) -> bool:
+    """Whether a file looks like a trace or a table, and not like a summary or a log."""
     try:
-        if path.is_file():
-            is_table = _suffix(path) in _SUFFIXES[1:] or _looks_like_json_table(path)
-            return is_table or _looks_like_trace(path)
-        files = find_files(path)
-        if not all(map(_looks_like_trace, files)):
-            return False
-        ranks = set(map(_likely_rank, files))
-    except (TraceMLError, OSError):
+        is_table = _suffix(file) in _SUFFIXES[1:] or _looks_like_json_table(file)
+        return is_table or _looks_like_trace(file)
+    except TraceMLError:
         return False
-    return len(files) == 1 or len(ranks) > 1

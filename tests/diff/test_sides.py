@@ -89,11 +89,12 @@ def test_tables_of_different_ranks_or_steps_are_one_run(tmp_path):
 
 
 def test_partitions_by_rank_are_one_run_and_those_by_seed_are_repeats(tmp_path):
-    for name, shapes in (("rank", [(2, 40)]), ("seed", [(1, 40), (1, 40)])):
-        rows = [{"step": step, "wall_ms": 10, name: part} for step in range(40) for part in (0, 1)]
-        pd.DataFrame(rows).to_parquet(tmp_path / name, partition_cols=[name])
-        runs = load_side(tmp_path / name, None).runs
-        assert [(run.run.ranks, run.run.steps) for run in runs] == shapes
+    rows = itertools.product(range(2), range(3), range(40), [10])
+    table = pd.DataFrame(rows, columns=["seed", "rank", "step", "wall_ms"])
+    table.to_parquet(tmp_path, partition_cols=["seed", "rank"])
+    for side, count in ((tmp_path / "seed=0", 1), (tmp_path, 2)):
+        runs = load_side(side, None).runs
+        assert [(run.run.ranks, run.run.steps) for run in runs] == [(3, 40)] * count
 
 
 def test_a_folder_of_json_tables_is_repeats(tmp_path):

@@ -181,6 +181,13 @@ def test_an_evenly_spaced_pandas_index_is_a_column_unless_rows_were_taken_out(
     assert "no column step" in refusal(tmp_path, path)
 
 
+@pytest.mark.parametrize("orient", ["columns", "index", "split"])
+def test_the_index_of_pandas_json_has_no_name_but_can_be_mapped(orient, read, refused):
+    text = pd.DataFrame({"wall_ms": [5, 6]}, index=[10, 20]).to_json(orient=orient)
+    assert "It has: index, wall_ms" in refused(text, "steps.json")
+    assert read(text, "steps.json", columns={"step": "index"}).steps["step"].to_list() == [10, 20]
+
+
 def test_only_folders_inside_the_source_are_partitions(tmp_path):
     (folder := tmp_path / "rank=8").mkdir()
     pl.DataFrame({"step": [0], "wall_ms": [5]}).write_parquet(folder / "steps.parquet")
@@ -275,11 +282,13 @@ def test_a_file_past_the_packing_limit_is_refused_before_any_of_it_is_parsed(
         ("", "is empty"),
         ('[{"step": 0, "wall_ms": 5}, {"step": 1, "wa', "Malformed JSON"),
         ('[{"step": 0, "wall_ms": 5}, 7]', "row 2: not valid JSON, or no object"),
-        ('{"step": [0, 1], "wall_ms": [5]}', r"row 2 \(step 1\): wall_ms has no value"),
+        ('{"step": [0, 1], "wall_ms": [5]}', "differ in length. step has 2, wall_ms has 1"),
         ('{"step": [0, 1], "wall_ms": [5', "truncated"),
         ("step,elapsed_s,input_ms,gpu\n0,1,5,0\n0,1,6,1\n", "line 3.*duplicate"),
         ("step,_runtime,elapsed_s\n0,0,1\n1,0,2\n0,0,9\n", "line 3.*backwards.*attempt"),
         pytest.param("step,wall_ms\n0," + "5" * 2**23, "line size", id="an endless line"),
+        (b"BZh91AY", "bzip2"),
+        (b"ARROW1\0\0step,", "Feather"),
         (b"PK\x03\x04", "workbook"),
         (b"PAR1" + bytes(100), "not a readable Parquet file"),
         ('{"step": 0, "wall_ms": 5}\n{"step": 1, "wa', "line 2: not valid JSON"),

@@ -20,8 +20,7 @@ from tests.importers.sources import (
     simple_profile,
     write,
 )
-from traceml.analyzer.importers import files
-from traceml.analyzer.importers.files import is_importable
+from traceml.analyzer.importers import files, is_one_job
 from traceml.analyzer.importers.profiler import trace_json
 from traceml.analyzer.importers.profiler.events import load_trace
 
@@ -184,7 +183,7 @@ def test_a_folder_holds_ranks_and_their_cycles(tmp_path):
         job = {"backend": "nccl", "rank": rank, "world_size": 4}
         simple_profile(first, distributedInfo=job).save(folder / f"host_{rank}.{first}.json")
     write(folder / "config.json", '{"lr": 0.1}')
-    assert is_importable(folder)
+    assert is_one_job(folder)
     imported = Imported(tmp_path, folder)
     assert [(i.rank, i.world_size, i.step_rows) for i in imported.ranks] == [(0, 4, 6), (3, 4, 3)]
     assert imported.ms("wall") == [10] * 9
@@ -195,11 +194,11 @@ def test_a_folder_holds_ranks_and_their_cycles(tmp_path):
 def test_traces_that_do_not_say_their_rank_need_it_in_their_names(tmp_path):
     (folder := tmp_path / "traces").mkdir()
     paths = [simple_profile().save(folder / name) for name in ("before.json", "after.json")]
-    assert not is_importable(folder)
+    assert not is_one_job(folder)
     assert "both have step 5 of rank 0" in refusal(tmp_path, folder)
     for rank, path in enumerate(paths):
         path.rename(folder / f"rank{rank}.json")
-    assert is_importable(folder)
+    assert is_one_job(folder)
     assert [info.rank for info in Imported(tmp_path, folder).ranks] == [0, 1]
 
 

@@ -59,23 +59,29 @@ def read_json(path: Path, names: Names) -> Iterator[Sheet]:
 
 
 def _rows_of_columns(path: Path, text: str) -> Iterator[object]:
-    """The rows of a dict of lists, or of what pandas' `to_json` writes."""
+    """The rows of a dict of lists, or of what pandas' `to_json` writes, which names no index."""
     try:
         match json.loads(text):
+            case {"columns": list(headers), "index": list(index), "data": list(rows)}:
+                for key, row in zip(index, rows, strict=True):
+                    yield {"index": key} | dict(zip(headers, row, strict=True))
             case {"columns": list(headers), "data": list(rows)}:
                 yield from (dict(zip(headers, row, strict=True)) for row in rows)
             case {"schema": dict(), "data": list(rows)}:
                 yield from rows
-            case dict(document) if all(key.isdecimal() for key in document):
-                yield from document.values()
-            case dict(document):
-                columns = {
-                    header: dict(enumerate(values)) if isinstance(values, list) else values
-                    for header, values in document.items()
-                    if isinstance(values, list | dict)
-                }
-                for index in dict.fromkeys(key for values in columns.values() for key in values):
-                    yield {header: values.get(index) for header, values in columns.items()}
+            case dict(rows) if all(key.isdecimal() for key in rows):
+                yield from ({"index": key} | row for key, row in rows.items())
+            case dict(columns) if all(isinstance(values, dict) for values in columns.values()):
+                for key in dict.fromkeys(key for values in columns.values() for key in values):
+                    yield {"index": key} | {name: x.get(key) for name, x in columns.items()}
+            case dict(columns):
+                lists = {name: x for name, x in columns.items() if isinstance(x, list)}
+                if len(set(map(len, lists.values()))) > 1:
+                    sizes = ", ".join(f"{name} has {len(x):,}" for name, x in lists.items())
+                    raise TraceMLError(f"{path} is no table: its lists differ in length. {sizes}.")
+                yield from (
+                    dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)
+                )
     except (ValueError, TypeError, RecursionError) as error:
         raise TraceMLError(
             f"{path} is truncated or is not valid JSON for a table ({error}). Export it again."
