@@ -110,7 +110,7 @@ def compare_summaries(base: Experiment, head: Experiment, limits: Limits) -> Com
     ]
 
     memory = details.memory_changes(before, after)
-    # A baseline that was stopped by hand is still a baseline.
+    # A broken head cannot pass a gate. A base that was only stopped early is still a baseline.
     doubt = broken[1] or ("" if all(summary.run.complete for summary in before) else broken[0])
     checks = []
     if limits.fail_above is not None:
@@ -119,7 +119,7 @@ def compare_summaries(base: Experiment, head: Experiment, limits: Limits) -> Com
         # Runs too noisy for a verdict still pass a limit that is above all of their interval.
         roomy = judged and judged[1] <= limits.fail_above
         unsure = "" if roomy and steps >= LEAST_STEPS_FOR_NO_CHANGE else reason
-        # Nor can a change that may be the machine's fail one.
+        # Without an interval the gate is undecided, as it must be if the machine may be the cause.
         interval = None if alike and not roomy else judged
         checks.append(gates.time_gate(limits.fail_above, change, interval, what, unsure or doubt))
     if limits.fail_memory_above is not None:

@@ -23,8 +23,8 @@ from traceml.format.schema import TABLES
 # Deep enough for sweep/config/repeat. The limit on folders keeps a data set from being walked.
 _DEPTH = 3
 _MOST_FOLDERS = 5_000
-# Searching and drawing the page share the live view's budget with the analysis. These weights on
-# their measured costs leave room for each other.
+# Searching, analyzing and drawing share one CPU budget. A search that takes longer than the first
+# figure is charged at four times its cost, and an analysis at 1.4 times, to leave room for drawing.
 _CHEAP_SEARCH_S, _SEARCH_WEIGHT, _ANALYSIS_WEIGHT = 0.02, 4.0, 1.4
 # The list answers after this long, and the page asks again for the verdicts that are missing.
 _LIST_PATIENCE_S = 2.0

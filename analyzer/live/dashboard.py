@@ -62,7 +62,7 @@ def server_for(folder: Path, listener: socket.socket) -> ThreadingHTTPServer:
 def alongside(run_dir: str | os.PathLike[str], port: int = DEFAULT_PORT) -> Iterator[None]:
     """Serve a job's run from a child process during the block. No failure of it stops the job."""
     run = Path(run_dir).absolute()
-    # Earlier runs are worth comparing with, but any other parent, such as /tmp, is not ours.
+    # In traceml_runs/ earlier runs are served too. Any other parent, such as /tmp, may be private.
     folder = run.parent if run.parent.name == DEFAULT_FOLDER else run
     with ExitStack() as stack:
         try:

@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 
 # Enough steps for a verdict, and few enough that a refresh costs the same however long the run is.
 RECENT_STEPS = 500
-# Of one core. The rest of the promised 5% is for drawing.
+# The share of one core that analysis may use. With drawing, a live view then stays under 5%.
 _CPU_SHARE = 0.035
 _LEAST_PAUSE_S = 1.0
-# Someone is waiting for the first refreshes that have steps, so those come without the rest.
+# The first few refreshes that have steps skip the long pause, because the user is waiting for them.
 _PROMPT_REFRESHES, _PROMPT_FOR_S = 3, 20.0
 _SPARKLINE_POINTS = 40
 
@@ -109,7 +109,7 @@ if __name__ == "__main__":
     end_with_parent()
     patient_until = time.monotonic() + _PROMPT_FOR_S
     for each in updates(sys.argv[1]):
-        # Until the job has written something, the folder is no run, and that is no problem.
+        # A job that has only just started has written nothing, which is not worth an error.
         early = each.summary is None and time.monotonic() < patient_until
         sys.stdout.buffer.write(msgspec.json.encode(Update() if early else each) + b"\n")
         sys.stdout.buffer.flush()

@@ -18,7 +18,7 @@ from traceml.errors import TraceMLError
 if TYPE_CHECKING:
     from traceml.analyzer.thresholds import Thresholds
 
-# A job that was started a moment ago has no folder yet, and a network folder can blink.
+# A job that was started a moment ago has no folder yet, and a network folder can drop out.
 _UNREADABLE_FOR_S = 10.0
 
 
@@ -43,7 +43,7 @@ def follow(
     stream: TextIO | None = None,
 ) -> None:
     """Show the run until it ends or the user presses Ctrl-C."""
-    # Ended by SIGTERM without this, we would leave the terminal with a scroll region.
+    # SIGTERM is treated as Ctrl-C, so that the terminal gets its bottom rows back.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     readable_at = time.monotonic()
     try:

@@ -24,7 +24,7 @@ _WHOLE_SCREEN = "\x1b[r"
 _ERASE_BELOW, _ERASE_LINE = "\x1b[J", "\x1b[2K"
 # A smaller terminal is left to the job.
 _LEAST_COLUMNS, _LEAST_ROWS = 30, 8
-# No signal says that we are in the foreground again, or reaches us while the job is.
+# We poll, because no signal announces `fg`, and a resize is signalled only to the foreground job.
 _CHECK_EVERY_S = 0.5
 # A terminal that is paused with Ctrl-S blocks its writers, and must not hold up our exit.
 _PATIENCE_S = 2.0
@@ -39,7 +39,7 @@ def footer(stream: TextIO) -> Iterator[Callable[[Content], None]]:
     """Yields a function that replaces the footer's content. Any thread may call it."""
     stream.flush()
     screen = _Screen(stream)
-    # Its `put` is safe in a signal handler. None ends the painter.
+    # Takes new content, True to redraw, or None to stop. Its `put` is safe in a signal handler.
     news: SimpleQueue[Content | bool | None] = SimpleQueue()
 
     def paint() -> None:

@@ -91,7 +91,7 @@ def _write_csv(relation: duckdb.DuckDBPyRelation, file: TextIO) -> None:
     unwritten = header.getvalue()
     cells = (_csv_cell(f"#{n}::varchar", kind.id) for n, kind in enumerate(relation.types, 1))
     for (lines,) in _batches(relation.project("concat(" + ", ',', ".join(cells) + ")"), file):
-        # A blank line would be no row at all.
+        # A row of one NULL is written as "", because readers skip a blank line.
         text = unwritten + "".join((line or '""') + "\n" for line in lines)
         file.write(printable(text, newlines=True) if file.isatty() else text)
         unwritten = ""

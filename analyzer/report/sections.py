@@ -130,7 +130,7 @@ def _last_seen(states: Sequence[RankState]) -> Iterator[Section]:
         seen = state.info.failure or state.heartbeat
         place = (seen.step, seen.phase, seen.location) if seen else (None, None, None)
         alike.setdefault((state.state, *place), []).append(state)
-    # The odd rank out is the interesting one.
+    # The smallest group comes first, since a rank that differs from the rest is the likely cause.
     groups = sorted(alike.items(), key=lambda item: len(item[1]))[:_MOST_PLACES]
     rows, listings = [], []
     for shared, members in groups:

@@ -252,7 +252,7 @@ def _hot_lines(summary: Summary) -> list[str]:
 
 def layer_name(layer: Layer, *, kind: bool = True) -> str:
     name = layer.layer or "(the model itself)"
-    # A place in a container says little by itself.
+    # A name such as blocks.3 does not say what the layer is, so its class is added.
     if kind and layer.kind and name[-1] in "0123456789*":
         name += f" ({layer.kind})"
     return f"{name} x{layer.count}" if layer.count > 1 else name

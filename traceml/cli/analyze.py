@@ -76,7 +76,7 @@ def _thresholds(warning: float | None, critical: float | None) -> "Thresholds":
     from traceml.analyzer.thresholds import Thresholds
 
     usual = Thresholds()
-    # Setting one threshold past the other's default takes the other along.
+    # A threshold that is not given moves as far as it must for warning <= critical to hold.
     low = usual.warning if warning is None else warning / 100
     high = max(usual.critical, low) if critical is None else critical / 100
     return Thresholds(min(low, high) if warning is None else low, high)

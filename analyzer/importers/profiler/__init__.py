@@ -110,7 +110,7 @@ def _tables(trace: Trace, steps: Steps) -> tuple[dict[str, pl.DataFrame], list[s
     if steps.numbers[0] > 0:
         columns["warmup"] = False
     elif len(steps.numbers) > 2:
-        # The first is cold, or the profile began in the middle of it.
+        # Step 0 is always warm-up: it ran cold, or the profile began in the middle of it.
         columns["warmup"] = pl.Series([True]).extend_constant(None, len(steps.numbers) - 1)
     if "input" in host.measured:
         fetches = trace.during(Role.FETCH, threads=steps.loop)

@@ -47,7 +47,8 @@ def work_of(trace: Trace, *roles: Role) -> Work:
     calls = calls[np.argsort(calls["link"], kind="stable")]
     call = calls[np.minimum(np.searchsorted(calls["link"], rows["link"]), len(calls) - 1)]
     launched = np.where(call["link"] == rows["link"], call["start"], rows["start"])
-    # Ids count up, so work with a lower id than any call, done before theirs, is from earlier.
+    # Correlation ids count up, so work with an id below every call's was launched before the
+    # profile began, provided that it also ran before any work whose launch is known.
     first_known = rows["start"][call["link"] == rows["link"]].min(initial=np.inf)
     earlier = (rows["link"] < calls["link"][0]) & (rows["start"] < first_known)
     return Work(rows, np.where(earlier & np.isfinite(first_known), -np.inf, launched))
@@ -84,13 +85,13 @@ def device_phases(trace: Trace, steps: Steps, host: Host) -> Device:
         parts += [blocked, host.working]
     edges = distinct(host.timeline.edges, rows["start"], *(part.edges for part in parts))
 
-    # With nothing queued, a host that is at work of its own is not held up by a transfer.
+    # The job waits for a transfer only if kernels are queued, or the host is blocked or idle.
     is_running, is_queued = running.holds(edges), queued.holds(edges)
     waits = is_queued | blocked.holds(edges) | ~host.working.holds(edges)
     communicates, is_uploading = collectives.holds(edges), uploads.holds(edges)
     launched_in = np.append(host.timeline.at(compute.launched), 0)
     upcoming = np.searchsorted(rows["start"], edges, side="right")
-    # Of the work that has started, that which runs longest.
+    # Where kernels overlap, a moment goes to the one that will end last.
     longest = rows["end"] == np.maximum.accumulate(rows["end"])
     current = np.append(0, np.maximum.accumulate(np.arange(len(rows)) * longest))[upcoming]
     labels = np.select(

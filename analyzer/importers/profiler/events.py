@@ -89,7 +89,7 @@ _KERNELS = _rules(
     KERNEL="",
 )
 _COPIES = _rules(UPLOAD="HtoD|H2D|HostToDevice", COPY="")
-# Categories of 2021 beside today's. What the device repeats of the host's spans is not here.
+# Today's categories and those of 2021. gpu_user_annotation only repeats the host's, and is ignored.
 _CATEGORIES = {
     **dict.fromkeys(("operator", "cpu_op", ""), (*_HOST, *_rules(WRAPPER=""))),
     "user_annotation": _HOST,
@@ -148,7 +148,7 @@ class _Names(dict[tuple[str | None, str | None], int]):
     def __missing__(self, key: tuple[str | None, str | None]) -> int:
         role = role_of(key[0] or "", key[1] or "")
         if role is Role.IGNORED:
-            # Python's frames have addresses in their names, so there is no end to them.
+            # Python's frames have addresses in their names, so only so many are remembered.
             return self.setdefault(key, 0) if len(self) < 100_000 else 0
         self.names.append(key[1] or "")
         self.roles.append(role)

@@ -73,7 +73,7 @@ def _backward(trace: Trace, steps: Steps) -> Intervals:
         return nodes
     others = (Role.FETCH, Role.OPTIMIZER, Role.ZERO_GRAD, Role.FORWARD, Role.MODEL_OP, Role.OP)
     begun = trace.rows(*others, Role.STEP, Role.GRAPH_LAUNCH, threads=steps.loop)
-    # DDP takes views of its buckets between nodes.
+    # DDP takes views of its buckets between autograd's nodes, which does not end backward.
     views = [name.startswith("aten::as_strided") for name in trace.names]
     gaps = Intervals(nodes.end[:-1], nodes.start[1:])
     quiet = gaps.count(begun["start"][~np.array(views)[begun["name"]]]) == 0
@@ -116,7 +116,7 @@ def _passes(
     ops = trace.rows(Role.MODEL_OP, threads=steps.loop)
     with_gradients = stretches.count(ops["start"][ops["link"] >= 0]) > 0
     evaluates = found & ~trains & ~with_gradients & (with_gradients & trains).any()
-    # Nor is it evaluation between backward and the optimizer, or where the trace ends.
+    # Not evaluation: work just before the optimizer, such as clipping, or with no model operator.
     evaluates &= ~optimizer.holds(stretches.end) & (stretches.count(ops["start"]) > 0)
     its_fetches = fetch[evaluates[stretches.index(fetch.end)] & stretches.holds(fetch.end)]
     return passes[found & ~evaluates], passes[evaluates] | its_fetches

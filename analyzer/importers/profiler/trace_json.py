@@ -19,7 +19,7 @@ MAX_PIECE_BYTES = 128 * 2**20
 
 _EVENTS_BEGIN = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BETWEEN_EVENTS = re.compile(rb"\}\s*,\s*(?=\{)")
-# A chunk is cut at one of its last few gaps, and an event is seldom longer than this.
+# A chunk must be cut between two events. The last few candidates in this much of its end are tried.
 _TAIL_BYTES = 65_536
 _CUTS_TRIED = 3
 # Some versions of the profiler write C's spelling of numbers, and names without escapes.

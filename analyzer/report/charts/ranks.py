@@ -11,7 +11,7 @@ from traceml.analyzer.result import Summary
 _ROWS, _COLUMNS = 128, 240
 # Where ranks share rows, this many blamed ones get their own, drawn this many rows high.
 _MOST_APART, _APART_HEIGHT = 8, 4
-# The darkest colour, in median steps. The floor keeps noise pale.
+# The darkest colour stands for at least 1.3 usual steps, so that noise stays pale, and at most 3.
 _DARKEST = (1.3, 3.0)
 
 

@@ -151,7 +151,7 @@ def _stalls(steady: pl.DataFrame, phases: list[str]) -> Iterator[Mark]:
         return pl.col(column).rolling_median(_STALL_WINDOW, center=True, min_samples=5)
 
     peak, typical = pl.col("wall_max_ms"), usual("wall_ms")
-    # Waiting grows on the other ranks by as much as the cause does on one, so it is blamed last.
+    # One slow rank makes all the others wait, so `sync` counts only as far as every rank waited.
     excess = [
         (pl.col("sync_min_ms" if name == "sync" else f"{name}_max_ms") - usual(f"{name}_ms"))
         .fill_null(0)
@@ -180,7 +180,7 @@ def _distribution(summary: Summary, histograms: pl.DataFrame) -> Chart | None:
     if low == high:
         return None
     log_x = high > 8 * low
-    # More bins than distinct times would draw a comb.
+    # With more bins than distinct times, empty bins would look like gaps in the distribution.
     bins = min(_HISTOGRAM_BINS, max(len(wall), 8))
     if log_x:
         edges = [low * (high / low) ** (index / bins) for index in range(bins + 1)]

@@ -14,7 +14,7 @@ def system_charts(summary: Summary, system: pl.DataFrame) -> Iterator[tuple[str,
     if system.is_empty():
         return
     rows = system.filter(pl.col("attempt") == pl.col("attempt").max())
-    # Ranks sample at different moments. Stretches of their common period line them up.
+    # Ranks sample at different moments, so times are rounded to the sampling period.
     period = number(rows.select(pl.col("time_s").diff().over("rank").median()).item()) or 1.0
     rows = rows.group_by(x=((pl.col("time_s") / period).round() * period).round(2)).agg(
         pl.col("^.*_bytes$").max(), pl.col("^.*_(percent|per_s)$").mean()
