@@ -1,33 +1,26 @@
-"""From a run directory to its one result: views, then aggregates, then findings."""
+"""From a run directory to its one result: views, then aggregates, then the summary."""
 
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import duckdb
 
 from traceml.analyzer.aggregates.frames import Aggregates
-from traceml.analyzer.aggregates.queries import Mapper, Results, query
-from traceml.analyzer.aggregates.scan import reducible
+from traceml.analyzer.aggregates.read import read
 from traceml.analyzer.progress import progress
 from traceml.analyzer.result import Summary
 from traceml.analyzer.storage.interrupts import interruptibly
 from traceml.analyzer.storage.step_range import StepRange
-from traceml.analyzer.storage.tables import OpenRun
+from traceml.analyzer.storage.store import Store
+from traceml.analyzer.summary.assemble import summarize
+from traceml.analyzer.thresholds import Thresholds
 from traceml.analyzer.views.database import MEMORY_LIMIT, Database
 from traceml.errors import TraceMLError
 
-if TYPE_CHECKING:
-    from traceml.analyzer.thresholds import Thresholds
-
-_CONCLUDE = "traceml.analyzer.summary.assemble"
 _POLL_S = 0.5
 
 
@@ -41,7 +34,7 @@ def analyze(
     path: str | os.PathLike[str],
     *,
     steps: str | None = None,
-    thresholds: "Thresholds | None" = None,
+    thresholds: Thresholds | None = None,
     last: int | None = None,
     ray: str | None = None,
 ) -> Analysis:
@@ -57,57 +50,49 @@ def analyze(
 def analyze_database(
     database: Database,
     *,
-    thresholds: "Thresholds | None" = None,
+    thresholds: Thresholds | None = None,
     last: int | None = None,
     ray: str | None = None,
 ) -> Analysis:
-    def work() -> tuple[StepRange, Results]:
-        connection, run = database.cursor(), database.runs[0]
-        steps = database.steps if last is None else _newest(connection, run, last)
+    def aggregate() -> Aggregates:
+        if last is not None:
+            database.keep_newest(last)
+        connection = database.cursor()
         connection.execute(f"set memory_limit = '{MEMORY_LIMIT}'")
         try:
-            with _tracked(run, advance), _mapper(ray, connection, run, steps) as mapper:
-                queries = partial(query, connection, run, steps, mapper)
-                # Only the main thread's wait for Ray's tasks can be interrupted.
-                return steps, queries() if ray else interruptibly(connection, queries)
+            with _tracked(database.runs[0].store, advance):
+                return _read(database, connection, ray)
         finally:
             database.connection.execute("reset memory_limit")
 
     with progress("Analyzing") if last is None else nullcontext(lambda _: None) as advance:
         try:
-            with _importing(_CONCLUDE):
-                steps, results = database.attempt(work)
+            aggregates = database.attempt(aggregate)
         except duckdb.Error as error:
             raise TraceMLError(f"Cannot analyze this run: {error}") from error
-        from traceml.analyzer.summary.assemble import conclude
+        store, limits = database.runs[0].store, thresholds or Thresholds()
+        return Analysis(summarize(store, database.steps, aggregates, limits), aggregates)
 
-        return Analysis(*conclude(database.runs[0], steps, results, thresholds))
 
+def _read(database: Database, connection: duckdb.DuckDBPyConnection, ray: str | None) -> Aggregates:
+    run = database.runs[0]
+    if ray is None:
+        database.create_views()
+        return interruptibly(connection, lambda: read(connection, run, None))
+    from traceml.analyzer.aggregates.on_ray import ray_mapper
 
-@contextmanager
-def _importing(module: str) -> Iterator[None]:
-    """Import Polars and the rules meanwhile. For a small run that takes as long as the queries."""
-    if module in sys.modules:
-        yield
-        return
-    usual_s = sys.getswitchinterval()
-    sys.setswitchinterval(usual_s / 50)  # or each query waits that long, several times, to return
-    thread = threading.Thread(target=import_module, args=(module,))
-    thread.start()
-    try:
-        yield
-    finally:
-        thread.join()
-        sys.setswitchinterval(usual_s)
+    # Only the main thread's wait for Ray's tasks can be interrupted, so this stays in it.
+    with ray_mapper(ray, database) as mapper:
+        return read(connection, run, mapper)
 
 
 @contextmanager
-def _tracked(run: OpenRun, advance: Callable[[float], None]) -> Iterator[None]:
+def _tracked(store: Store, advance: Callable[[float], None]) -> Iterator[None]:
     """Pass on how much of the run's files has been read, where the system counts that.
 
     DuckDB's own estimate for the main query stays below a tenth until the end.
     """
-    size = sum(segment.size for segments in run.store.segments.values() for segment in segments)
+    size = sum(segment.size for segments in store.segments.values() for segment in segments)
     before = _bytes_read()
     done = threading.Event()
 
@@ -129,19 +114,3 @@ def _bytes_read() -> int:
         return int(Path("/proc/self/io").read_text().split()[1])
     except OSError:
         return 0
-
-
-def _mapper(
-    ray: str | None, connection: duckdb.DuckDBPyConnection, run: OpenRun, steps: StepRange
-) -> AbstractContextManager[Mapper]:
-    if ray is None:
-        rows = reducible(run, steps)
-        return nullcontext(lambda reduction, width: [reduction(connection, rows)])
-    from traceml.analyzer.aggregates.cluster import ray_mapper
-
-    return ray_mapper(ray, connection, run, steps)
-
-
-def _newest(connection: duckdb.DuckDBPyConnection, run: OpenRun, count: int) -> StepRange:
-    found = connection.execute(f"select max(step) from ({run.rows('steps')})").fetchall()[0][0]
-    return StepRange(found + 1 - count) if found is not None and found >= count else StepRange()

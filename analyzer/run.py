@@ -3,20 +3,21 @@
 import os
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import duckdb
+import polars as pl
 
 from traceml.analyzer import views
+from traceml.analyzer.analyze import analyze_database
+from traceml.analyzer.escaping import printable
 from traceml.analyzer.result import Summary, to_dict
 from traceml.analyzer.storage.interrupts import interruptibly
 from traceml.analyzer.storage.states import run_state
 from traceml.analyzer.storage.step_range import StepRange
+from traceml.analyzer.summary.notes import left_out
 from traceml.analyzer.views.database import Database
 from traceml.errors import TraceMLError
-
-if TYPE_CHECKING:
-    import polars as pl
 
 _Result = TypeVar("_Result")
 _WRITES = (duckdb.StatementType.COPY, duckdb.StatementType.EXPORT)
@@ -49,9 +50,8 @@ class Run:
         self._database = database
         self._warned = warned  # of what the views leave out
 
-    def sql(self, query: str) -> "pl.DataFrame":
+    def sql(self, query: str) -> pl.DataFrame:
         """Run a DuckDB query over the views."""
-        import polars as pl
 
         def fetch(relation: duckdb.DuckDBPyRelation | None) -> pl.DataFrame:
             if relation is None:
@@ -85,8 +85,6 @@ class Run:
         return SummaryDict(to_dict(self._summary()))
 
     def _summary(self) -> Summary:
-        from traceml.analyzer.analyze import analyze_database
-
         if len(self._database.runs) > 1:
             raise TraceMLError("A summary is of one run. Load each, or use traceml.diff().")
         _refresh(self._database)
@@ -103,14 +101,10 @@ class Run:
 
 def omissions(database: Database) -> list[str]:
     """What the views leave out, as a report says in its notes."""
-    from traceml.analyzer.escaping import printable
-    from traceml.analyzer.summary import notes as gaps
 
     def notes() -> list[str]:
         whole = database.steps == StepRange()
-        return [
-            f"{run.store.name}: {x}" for run in database.runs for x in gaps.omissions(run, whole)
-        ]
+        return [f"{run.store.name}: {x}" for run in database.runs for x in left_out(run, whole)]
 
     return [printable(note) for note in database.attempt(notes)]
 

@@ -1,27 +1,27 @@
 """What rules and reports see of a run: frames whose size is bounded, however large the run is.
 
-"Steady" rows are those with status `ok` that are not warm-up. A phase that was not measured is a
-column of nulls. `<t>` stands for `wall` and for each phase.
+Steady rows, own work and stalls are what the views say they are. A phase that was not measured is
+a column of nulls. `<t>` stands for `wall` and for each phase.
 """
 
-from __future__ import annotations
-
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+
+import polars as pl
 
 from traceml.analyzer.storage.states import RankState
-
-if TYPE_CHECKING:
-    import polars as pl
 
 
 @dataclass(frozen=True)
 class Aggregates:
+    # The mean of `wall`, `own` and each measured phase over the steady rows, in ms.
+    means: dict[str, float]
+    steady_steps: str  # the SQL condition for a sample that was taken among the steady steps
     # Steady steps in order, one row per step, or per `width` steps in a very long run:
     #   attempt, step (the first), steps (how many), ranks (rows per step), slowest_step
     #   <t>_ms      mean over ranks and steps
     #   <t>_max_ms  the largest of any rank and step
-    #   own_max_ms  the largest wall - sync;  sync_min_ms  the least sync
+    #   sync_min_ms  the least sync
     #   samples, tokens  mean per rank and step;  epoch_start  whether any rank began an epoch
     #   rss_bytes, gpu_allocated_bytes, gpu_reserved_bytes  the largest of any rank
     #   caught_up_forward, caught_up_backward  fraction of rows;  gpu_busy_ms, gpu_idle_ms,
@@ -30,16 +30,21 @@ class Aggregates:
     width: int
     # The same columns, always one row per step: `series` itself, or else its last stretch.
     detail: pl.DataFrame
+    detail_steps: str | None  # the SQL condition for that stretch
+    # The `stalls` view: attempt, step, phase, ms, excess_ms. Outside `detail`, the slowest step of
+    # each row of the series stands for that row.
+    stalls: pl.DataFrame
     # Steady rows of the `steps` view, for comparing ranks step by step: all of them or, in a large
     # run, every rank of a pseudo-random subset of the steps. Sorted by attempt, step and rank:
     #   attempt, step, rank, <t>_ms, own_ms, samples, tokens, rss_bytes, gpu_allocated_bytes
     cells: pl.DataFrame
+    cell_steps: str | None  # the SQL condition for that subset
     # One row per attempt and rank that has any step:
     #   attempt, rank, host, group, rows (all), steps (steady), errors, first_step, last_step,
-    #   start_us (of the first step), total_ms and warmup_ms (sums over all and over warm-up rows),
-    #   <t>_ms and own_ms (steady means), <t>_max_ms (over all finished rows, warm-up included),
-    #   device_rows, batches, samples, tokens (steady sums),
-    #   rss_peak_bytes, gpu_peak_bytes, gpu_reserved_peak_bytes, gpu_alloc_retries
+    #   start_ms (of the first step), total_ms and warmup_ms (sums over all and over warm-up rows),
+    #   <t>_ms and own_ms (steady means), <t>_max_ms (over warm-up and failed steps),
+    #   device_rows (steady rows on a device's clock),
+    #   rss_peak_bytes, gpu_peak_bytes, gpu_alloc_retries
     ranks: pl.DataFrame
     # Histograms of steady rows: timing ("wall" or a phase), ms, rows. Exact in a small run.
     histograms: pl.DataFrame
@@ -53,6 +58,7 @@ class Aggregates:
     # The `system` view, averaged over stretches of time where there are many samples:
     #   attempt, rank, time_s (since the rank's first sample), step, steady, and each reading
     system: pl.DataFrame
+    system_sql: Callable[[Sequence[str]], str]  # the query that gives it, for some of the readings
     # Per layer, over ranks and sampled steps: the fields of result.Layer but `count`.
     layers: pl.DataFrame
     # The first rows of the `events` view: attempt, rank, step, kind, phase, location, layer, detail

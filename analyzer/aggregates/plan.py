@@ -7,16 +7,24 @@ from typing import NamedTuple
 
 import duckdb
 
-from traceml.analyzer.aggregates.scan import Rows
-
-# With a bin for each of up to 4,000 attempts to spare, a row's number in the series fits 16 bits.
+# With a row for each of up to 4,000 attempts to spare, the series' rows can be numbered in 16 bits.
 SERIES_ROWS = 60_000
 CELL_ROWS = 2**19
 _DETAIL_CELLS = 2**21
 
 
+class Share(NamedTuple):
+    """One task's part of a run, as SQL conditions. By default it is all of it.
+
+    Steps are compared across ranks, and samples across time, so samples are shared out by rank.
+    """
+
+    steps: str = "true"
+    ranks: str = "true"
+
+
 class Count(NamedTuple):
-    """The steady steps of one rank, or of its share of a range of steps."""
+    """The steady steps of one rank, in one share."""
 
     attempt: int
     rank: int
@@ -37,19 +45,26 @@ class Attempt(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     attempts: tuple[Attempt, ...]
-    width: int  # steps per row of the series; a power of two, since shifts beat divisions
-    detail_from: tuple[int, int] | None  # (attempt, step), where the series is not detail enough
-    sampled: float  # the fraction of steps that the cells hold
+    ranks: range  # holds every rank that has a steady step
+    width: int  # steps in each row of the series
+    # SQL conditions for the steps that the detail and the cells hold. None where that is all.
+    detail_steps: str | None
+    cell_steps: str | None
 
     @property
-    def last_step(self) -> int:
-        return max((attempt.last for attempt in self.attempts), default=-1)
+    def steady_steps(self) -> str:
+        """The condition for a sample that was taken between the first and last steady step."""
+        spans = (
+            f"attempt = {a.attempt} and step between {a.first} and {a.last}" for a in self.attempts
+        )
+        return f"({' or '.join(spans) or 'false'}) is true"
 
 
-def count(connection: duckdb.DuckDBPyConnection, rows: Rows) -> list[Count]:
+def count(connection: duckdb.DuckDBPyConnection, share: Share) -> list[Count]:
     found = connection.execute(f"""
-        select attempt, rank, count(*), min(step), max(step) from ({rows.steps})
-        where {rows.steady} group by attempt, rank having attempt + rank + min(step) is not null
+        select attempt, rank, count(*), min(step), max(step) from steps
+        where steady and {share.steps}
+        group by attempt, rank having attempt + rank + min(step) is not null
     """)
     return [Count(*row) for row in found.fetchall()]
 
@@ -59,15 +74,19 @@ def make_plan(counts: Sequence[Count]) -> Plan:
     for part in sorted(counts):
         by_attempt.setdefault(part.attempt, []).append(part)
     attempts = tuple(map(_attempt, by_attempt.values()))
-    width, detail_from = 1, None
+    width, detail_steps, cell_steps = 1, None, None
     if sum(a.steps for a in attempts) > SERIES_ROWS:
-        span = sum(a.last - a.first + 1 for a in attempts)
-        width = 1 << (math.ceil(span / SERIES_ROWS) - 1).bit_length()
+        width = math.ceil(sum(a.last - a.first + 1 for a in attempts) / SERIES_ROWS)
         a = max(attempts, key=lambda a: (a.steps, a.attempt))
         fraction = min(1, SERIES_ROWS / a.steps, _DETAIL_CELLS / a.rows)
-        detail_from = (a.attempt, a.last + 1 - math.ceil(fraction * (a.last - a.first + 1)))
-    sampled = min(1, CELL_ROWS / max(1, sum(a.rows for a in attempts)))
-    return Plan(attempts, width, detail_from, sampled)
+        first = a.last + 1 - math.ceil(fraction * (a.last - a.first + 1))
+        detail_steps = f"attempt = {a.attempt} and step >= {first}"
+    if (rows := sum(a.rows for a in attempts)) > CELL_ROWS:
+        # Every nth step would beat against anything periodic, so a hash chooses them.
+        cell_steps = f"hash(step) < {2**64 * CELL_ROWS // rows}::ubigint"
+    numbers = [part.rank for part in counts] or [0]
+    ranks = range(min(numbers), max(numbers) + 1)
+    return Plan(attempts, ranks, width, detail_steps, cell_steps)
 
 
 def _attempt(counts: Sequence[Count]) -> Attempt:

@@ -1,188 +1,251 @@
-"""Reduces rows of steps to sums, extremes and samples that can be merged across ranges of steps.
+"""Reduces the views to sums, extremes and samples that can be merged across shares of a run."""
 
-Sums are of whole microseconds, so the result is the same however the rows are split. Decoding
-Parquet costs more than any one aggregate, so a single query feeds them all from one reading.
-"""
-
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 
 import duckdb
+import polars as pl
 
-from traceml.analyzer.aggregates.held import Held, together
-from traceml.analyzer.aggregates.plan import SERIES_ROWS, Plan
-from traceml.analyzer.aggregates.scan import Rows
-from traceml.format.schema import PHASES, TIMINGS
+from traceml.analyzer.aggregates.plan import SERIES_ROWS, Plan, Share
+from traceml.format.schema import TABLES, TIMINGS
 
 # How far a percentile of a run with more than CELL_ROWS rows may be from the exact one.
 PERCENTILE_ERROR = 0.002
+STACK_ROWS = 50_000
 
 _GPU_TIMES = ("gpu_busy", "gpu_idle", "gpu_exposed_comm")
 _AVERAGED = ("samples", "tokens", "caught_up_forward", "caught_up_backward")
 _MEMORY = ("rss_bytes", "gpu_allocated_bytes", "gpu_reserved_bytes")
-_READ = (
-    *("attempt", "rank", "step", "start_us", "batches", "epoch_start"),
-    *(f"{name}_us" for name in (*TIMINGS, *_GPU_TIMES)),
-    *(*_AVERAGED, *_MEMORY, "gpu_peak_bytes", "gpu_alloc_retries"),
-)
-# The bits of `kind`, which is 0 for a steady row: one small key in place of three.
-_WARMUP, _RAISED, _PENDING = 1, 2, 4
-_STEADY = "from recorded where kind = 0"
+_PEAKS = (*_MEMORY, "gpu_peak_bytes", "gpu_alloc_retries")
+_READINGS = list(TABLES["system"])[4:]  # after the keys and the time
 
-_Figure = Callable[[str, str], str]
+Frames = dict[str, pl.DataFrame]
 
 
-def _figure(constant: Mapping[str, str], function: str, column: str) -> str:
-    """SQL for the value, sum, avg, min or max of a column.
+class _Columns:
+    """SQL for the columns of `steps`. One that never varies is neither read nor aggregated."""
 
-    Doubles are quicker to sum than DuckDB's 128-bit integers, and exact up to 285 years of
-    microseconds. A phase's mean counts NULL as 0, because a table may leave it blank in some rows.
-    """
-    value = constant.get(column)
-    if function == "value":
-        return value or column
-    if function in ("min", "max"):
-        return value or f"{function}({column})"
-    if function == "sum":
-        return f"({value}::double * count(*))" if value else f"sum({column}::double)"
-    if value:
-        return f"{value}::double"
-    if column.removesuffix("_us") in TIMINGS:
-        return f"(sum({column}::double) / count(*))"
-    return f"avg({column}::double)"
+    def __init__(self, constant: Mapping[str, str]) -> None:
+        self._constant = dict(constant) | {
+            f"{name.removesuffix('_us')}_ms": f"({value} / 1e3)"
+            for name, value in constant.items()
+            if name.endswith("_us")
+        }
+
+    def varies(self, name: str) -> bool:
+        return name not in self._constant
+
+    def value(self, name: str) -> str:
+        return self._constant.get(name, name)
+
+    def max(self, name: str) -> str:
+        return self._constant.get(name, f"max({name})")
+
+    def min(self, name: str) -> str:
+        return self._constant.get(name, f"min({name})")
+
+    def total_us(self, timing: str) -> str:
+        """Whole microseconds, as stored, so that it is the same however the rows are split."""
+        name = f"{timing}_ms"
+        total = f"sum({name})" if self.varies(name) else f"{self.value(name)} * count(*)"
+        return f"round({total} * 1e3)"
+
+    def avg(self, name: str) -> str:
+        return f"avg({name}::double)" if self.varies(name) else f"{self.value(name)}::double"
+
+    def mean_ms(self, timing: str) -> str:
+        """A table may leave a phase blank in some rows, which counts as 0."""
+        return f"{self.total_us(timing)} / count(*) / 1e3 as {timing}_ms"
 
 
-def reduce_steps(plan: Plan, connection: duckdb.DuckDBPyConnection, rows: Rows) -> dict[str, Held]:
-    figure = partial(_figure, rows.constant)
+def frame(connection: duckdb.DuckDBPyConnection, query: str) -> pl.DataFrame:
+    """A query's result. It is complete first, or an error in it would reach us as Polars' own."""
+    connection.execute(f"create or replace temporary table result as {query}")
+    return pl.DataFrame(connection.table("result"))
+
+
+def reduce(
+    plan: Plan,
+    constant: Mapping[str, str],
+    stretches: int,
+    connection: duckdb.DuckDBPyConnection,
+    share: Share,
+) -> Frames:
+    """All that grows with the run."""
+    columns = _Columns(constant)
     queries = {
-        "totals": _totals(figure, rows),
-        "series": _series(plan, figure, _STEADY, plan.width),
-        "cells": _cells(plan, figure),
-        "warmup": _warmup(figure),
+        "steady": _totals(plan, columns, steady=True),
+        "unsteady": _totals(plan, columns, steady=False),
+        "series": _series(plan, columns, "true", plan.width),
+        "cells": _cells(plan, columns),
+        "warmup": _warmup(columns),
+        "histograms": _histograms(columns, exact=plan.cell_steps is None),
     }
-    if plan.sampled < 1 and (varying := [t for t in TIMINGS if f"{t}_us" not in rows.constant]):
-        queries["histograms"] = _histograms(varying)  # otherwise the cells hold every value
-    if plan.detail_from:
-        attempt, step = plan.detail_from
-        last = f"{_STEADY} and {figure('value', 'attempt')} = {attempt} and step >= {step}"
-        queries["detail"] = _series(plan, figure, last, 1)
-    flags = {_WARMUP: rows.warmup, _RAISED: rows.raised, _PENDING: rows.pending}
-    kind = " + ".join(f"{flag}::tinyint * {bit}::tinyint" for bit, flag in flags.items())
-    columns = [name for name in (*_READ, "clock") if name not in rows.constant]
-    recorded = f"select {', '.join(columns)}, {kind} as kind from ({rows.steps})"
-    return together(connection, recorded, queries, large=plan.sampled < 1)
+    if plan.detail_steps:
+        queries["detail"] = _series(plan, columns, plan.detail_steps, 1)
+    rows = _step_rows(columns, share)
+    frames = _in_one_reading(connection, rows, queries, large=plan.cell_steps is not None)
+    return frames | {
+        "system": frame(connection, system_means(plan, share, stretches, _READINGS)),
+        "phases": frame(connection, _user_phases(plan, share)),
+        "stacks": frame(connection, _stacks(plan, share)),
+    }
 
 
-def _totals(figure: _Figure, rows: Rows) -> str:
-    """Per attempt, rank, status and warm-up. Grouping by these is quicker than filtering sums."""
-    summed = [*(f"{name}_us" for name in TIMINGS), "samples", "tokens", "batches"]
-    greatest = [f"{name}_us" for name in TIMINGS]
-    greatest += [*_MEMORY, "gpu_peak_bytes", "gpu_alloc_retries", "step"]
-    device_rows = "count(*) filter (clock = 'device')"
-    if clock := rows.constant.get("clock"):
-        device_rows = f"if({clock} = 'device', count(*), 0)"
+def _step_rows(columns: _Columns, share: Share) -> str:
+    times = [f"{name}_ms" for name in (*TIMINGS, "own", *_GPU_TIMES)]
+    read = filter(columns.varies, [*times, "clock", "epoch_start", *_AVERAGED, *_PEAKS])
     return f"""
-        select {_keys(figure, "attempt", "rank")}, kind < {_RAISED} as ok,
-            kind & {_WARMUP} > 0 as warmup, kind & {_RAISED} > 0 as raised,
-            count(*) as rows, {device_rows} as device_rows,
-            min(step) as min_step, {figure("min", "start_us")} as min_start_us,
-            {", ".join(f"{figure('sum', name)} as {name}" for name in summed)},
-            {", ".join(f"{figure('max', name)} as max_{name}" for name in greatest)}
-        from recorded group by {_varying(figure, "attempt", "rank")} kind
+        select attempt, rank, step, steady, warmup, start_ms, {", ".join(read)},
+            status is not distinct from 'ok' as ok, status is not distinct from 'open' as open
+        from steps where {share.steps}
     """
 
 
-def _keys(figure: _Figure, *names: str) -> str:
-    return ", ".join(f"{figure('value', name)} as {name}" for name in names)
+def _in_one_reading(
+    connection: duckdb.DuckDBPyConnection, rows: str, queries: dict[str, str], *, large: bool
+) -> Frames:
+    """The results of queries over `step_rows`. Decoding Parquet costs more than any of them.
+
+    A small run is read into memory. For a large one the queries first make their tables from no
+    rows; one statement then fills them all, and DuckDB hands each batch of rows to each in turn.
+    Each query must reach a GROUP BY through filters and plain expressions alone: after an `unnest`
+    or a volatile function, DuckDB would store all the rows first.
+    """
+    connection.execute(f"create or replace temporary table step_rows as {rows} {'limit 0' * large}")
+    for name, query in queries.items():
+        connection.execute(f"create or replace temporary table {name} as {query}")
+    if large:
+        fills = (f"fill_{name} as (insert into {name} {query})" for name, query in queries.items())
+        connection.execute(f"with step_rows as materialized ({rows}), {', '.join(fills)} select 1")
+    return {name: pl.DataFrame(connection.table(name)) for name in queries}
 
 
-def _varying(figure: _Figure, *names: str) -> str:
-    """The start of a GROUP BY list, without the keys that have one value."""
-    return "".join(f"{name}, " for name in names if figure("value", name) == name)
-
-
-def _own(figure: _Figure) -> str:
-    return f"{figure('value', 'wall_us')} - coalesce({figure('value', 'sync_us')}, 0)"
-
-
-def _warmup(figure: _Figure) -> str:
-    means = (f"{figure('avg', f'{t}_us')} / 1e3 as {t}_ms" for t in TIMINGS)
+def _totals(plan: Plan, columns: _Columns, *, steady: bool) -> str:
+    """Sums and extremes for each rank. The few unsteady steps are told apart by their kind."""
+    greatest = _PEAKS if steady else [*_PEAKS, *(f"{name}_ms" for name in TIMINGS)]
+    on_device = "count(*) filter (clock = 'device')"
+    if not columns.varies("clock"):
+        on_device = f"if({columns.value('clock')} = 'device', count(*), 0)"
+    keys = "attempt, rank, warmup, ok, open"
+    if steady:
+        keys = f"{columns.value('attempt')} as attempt, {_small('rank', plan.ranks)} as rank"
     return f"""
-        select {_keys(figure, "attempt")}, step, {", ".join(means)}
-        from recorded where kind = {_WARMUP}
-        group by {_varying(figure, "attempt")} step order by attempt, step limit {SERIES_ROWS}
+        select {keys}, count(*) as rows, {on_device} as device_rows,
+            min(step) as min_step, max(step) as max_step, min(start_ms) as min_start_ms,
+            {", ".join(f"{columns.total_us(t)} as {t}_us" for t in (*TIMINGS, "own"))},
+            {", ".join(f"{columns.max(name)} as max_{name}" for name in greatest)}
+        from step_rows where {"steady" if steady else "not steady"} group by all
     """
 
 
-def _series(plan: Plan, figure: _Figure, steady: str, width: int) -> str:
+def _warmup(columns: _Columns) -> str:
+    return f"""
+        select attempt, step, {", ".join(map(columns.mean_ms, TIMINGS))}
+        from step_rows where warmup and ok group by all order by attempt, step limit {SERIES_ROWS}
+    """
+
+
+def _series(plan: Plan, columns: _Columns, within: str, width: int) -> str:
     figures = [
-        *(f"{figure('avg', f'{t}_us')} / 1e3 as {t}_ms" for t in (*TIMINGS, *_GPU_TIMES)),
-        *(f"{figure('max', f'{phase}_us')} / 1e3 as {phase}_max_ms" for phase in PHASES),
-        f"max({_own(figure)}) / 1e3 as own_max_ms, {figure('min', 'sync_us')} / 1e3 as sync_min_ms",
-        *(f"{figure('max', name)} as {name}" for name in (*_MEMORY, "epoch_start")),
-        *(f"{figure('avg', name)} as {name}" for name in _AVERAGED),
+        *map(columns.mean_ms, TIMINGS),
+        *(f"{columns.avg(f'{t}_ms')} as {t}_ms" for t in _GPU_TIMES),
+        *(f"{columns.max(f'{t}_ms')} as {t}_max_ms" for t in TIMINGS),
+        f"{columns.min('sync_ms')} as sync_min_ms",
+        *(f"{columns.max(name)} as {name}" for name in (*_MEMORY, "epoch_start")),
+        *(f"{columns.avg(name)} as {name}" for name in _AVERAGED),
     ]
-    if width == 1:
-        return f"""
-            select {_keys(figure, "attempt")}, step, step as slowest_step, 1::bigint as steps,
-                count(*)::double as ranks, {figure("max", "wall_us")} / 1e3 as wall_max_ms,
-                {", ".join(figures)}
-            {steady} group by {_varying(figure, "attempt")} step
-        """
-    # The step rides in the low bits of its time, which is quicker than arg_max.
-    bits = (width - 1).bit_length()
-    slowest = f"max({figure('value', 'wall_us')} * {width} + (step & {width - 1}))"
-    steps = "max(step) - min(step) + 1"
-    attempt, rank = figure("value", "attempt"), figure("value", "rank")
-    if any(a.steps != a.last - a.first + 1 for a in plan.attempts):
-        pacing = (f"({attempt} = {a.attempt} and {rank} = {a.longest_rank})" for a in plan.attempts)
-        steps = f"greatest(1, count(*) filter ({' or '.join(pacing)}))"
-    shifts, bins = [], 0
-    for a in plan.attempts:
-        shifts.append(f"when {a.attempt} then {bins - a.first // width}")
-        bins += a.last // width - a.first // width + 1
-    shift = f"case {attempt} {' '.join(shifts)} end"
-    if len(shifts) == 1:
-        shift = str(-(plan.attempts[0].first >> bits))
-    key = f"(step >> {bits}) + {shift}"
+    steps, slowest, key = "1", "min(step)", "attempt, step"
+    if width > 1:
+        steps, slowest = "max(step) - min(step) + 1", f"arg_max(step, {columns.value('wall_ms')})"
+        key = _series_row(plan, columns.value("attempt"))
+        if any(a.steps != a.last - a.first + 1 for a in plan.attempts):
+            longest = (f"attempt = {a.attempt} and rank = {a.longest_rank}" for a in plan.attempts)
+            steps = f"greatest(1, count(*) filter ({' or '.join(longest)}))"
     return f"""
-        select {figure("max", "attempt")} as attempt, min(step) as step,
-            min(step) + (({slowest} - min(step)) & {width - 1}) as slowest_step,
-            {steps} as steps, count(*) / ({steps}) as ranks,
-            ({slowest} >> {bits}) / 1e3 as wall_max_ms, {", ".join(figures)}
-        {steady} group by ({key})::{"usmallint" if bins <= 2**16 else "bigint"}
+        select {columns.max("attempt")} as attempt, min(step) as step, {slowest} as slowest_step,
+            ({steps})::bigint as steps, count(*) / ({steps}) as ranks, {", ".join(figures)}
+        from step_rows where steady and {within} group by {key}
     """
 
 
-def _cells(plan: Plan, figure: _Figure) -> str:
-    chosen = "true"
-    if plan.sampled < 1:
-        # Multiples of the golden ratio spread evenly, where every nth step would beat against
-        # anything periodic.
-        chosen = f"((step & {2**24 - 1}) * 10368889) & {2**24 - 1} < {int(plan.sampled * 2**24)}"
-    timings = (f"{figure('max', f'{t}_us')} / 1e3 as {t}_ms" for t in TIMINGS)
+def _series_row(plan: Plan, attempt: str) -> str:
+    """The number of a step's row in the series."""
+    offsets, rows = [], 0
+    for a in plan.attempts:
+        offsets.append(f"when {a.attempt} then {rows - a.first // plan.width}")
+        rows += a.last // plan.width - a.first // plan.width + 1
+    offset = f"case {attempt} {' '.join(offsets)} end"
+    return _small(f"step // {plan.width} + {offset}", range(rows))
+
+
+def _small(key: str, values: range) -> str:
+    """DuckDB groups several times as fast by a 16-bit key, with which it indexes an array."""
+    return f"({key})::usmallint" if values.start >= 0 and values.stop <= 2**16 else key
+
+
+def _cells(plan: Plan, columns: _Columns) -> str:
+    times = (f"{columns.max(f'{t}_ms')} as {t}_ms" for t in (*TIMINGS, "own"))
     others = ("samples", "tokens", "rss_bytes", "gpu_allocated_bytes")
     # Each group is one row. Inserted as they come, the few rows of each batch would take up a
     # block of memory for every column.
     return f"""
-        select {_keys(figure, "attempt", "step", "rank")}, {", ".join(timings)},
-            max({_own(figure)}) / 1e3 as own_ms,
-            {", ".join(f"{figure('max', name)} as {name}" for name in others)}
-        {_STEADY} and {chosen} group by {_varying(figure, "attempt", "rank")} step
+        select attempt, step, rank, {", ".join(times)},
+            {", ".join(f"{columns.max(name)} as {name}" for name in others)}
+        from step_rows where steady and {plan.cell_steps or "true"} group by attempt, step, rank
     """
 
 
-def _histograms(timings: Sequence[str]) -> str:
-    """Buckets of 1 µs up to 33 ms, of 128 µs up to 2 s, and then of 0.4%: 16 bits in all."""
-    bucket = """(case
-        when us < 32768 then us & 32767 when us < 2097152 then (us >> 7) | 32768
-        else 49152 + (ln(us) * 250)::bigint end)::usmallint"""
-    middle = """case
-        when bucket < 32768 then bucket when bucket < 49152 then (bucket - 32768) * 128.0 + 63.5
-        else exp((bucket - 49152) / 250) end"""
+def _histograms(columns: _Columns, *, exact: bool) -> str:
+    """How often each time occurs. Unless `exact`, times are rounded by PERCENTILE_ERROR at most."""
+    bucket, middle = "ms", "bucket"
+    if not exact:
+        # Buckets of 1 µs up to 32 ms, of 125 µs up to 2 s, and then of 0.4%, so that few rows need
+        # a logarithm. Their numbers stay below 2**16.
+        bucket = """try_cast(case when ms < 32 then ms * 1000 when ms < 2000 then 32000 + ms * 8
+            else 49000 + ln(ms) * 250 end as usmallint)"""
+        middle = """case when bucket <= 32000 then bucket / 1000
+            when bucket < 49000 then (bucket - 32000) / 8 else exp((bucket - 49000) / 250) end"""
     counts = " union all ".join(
         f"""select '{name}' as timing, {bucket} as bucket, count(*) as rows
-        from (select {name}_us as us {_STEADY}) group by bucket"""
-        for name in timings
+        from (select {columns.value(f"{name}_ms")} as ms from step_rows where steady)
+        group by bucket"""
+        for name in TIMINGS
+        if columns.varies(f"{name}_ms") or name == "wall"
     )
-    return f"select timing, ({middle})::double / 1e3 as ms, rows from ({counts})"
+    return f"select timing, {middle} as ms, rows from ({counts})"
+
+
+def system_means(plan: Plan, share: Share, stretches: int, names: Sequence[str]) -> str:
+    """Each rank's samples, averaged over that many stretches of time if there are more."""
+    readings = [
+        f"{'max' if TABLES['system'][name] == 'string' else 'avg'}({name}) as {name}"
+        for name in names
+    ]
+    return f"""
+        select attempt, rank, avg(time_ms - first_ms) / 1e3 as time_s, max(step) as step,
+            bool_and({plan.steady_steps}) as steady, {", ".join(readings)}
+        from system join (
+            select attempt, rank, min(time_ms) as first_ms, count(*) as samples,
+                (max(time_ms) - first_ms + 1) / {stretches} as stretch_ms
+            from system where {share.ranks} group by attempt, rank
+        ) using (attempt, rank) where {share.ranks}
+        group by attempt, rank,
+            if(samples > {stretches}, floor((time_ms - first_ms) / stretch_ms), time_ms)
+    """
+
+
+def _user_phases(plan: Plan, share: Share) -> str:
+    # The `phases` view holds these same rows, but joins each to its step, which takes gigabytes.
+    return f"""
+        select phase, clock, sum(us::double) as us from stored.phases
+        where {plan.steady_steps} and {share.steps} group by all
+    """
+
+
+def _stacks(plan: Plan, share: Share) -> str:
+    return f"""
+        select attempt, rank, phase, location, sum(round(ms * 1e3)) / 1e3 as total_ms,
+            count(*) as samples
+        from stacks where {plan.steady_steps} and {share.ranks}
+        group by all order by total_ms desc, attempt, rank, phase, location limit {STACK_ROWS}
+    """

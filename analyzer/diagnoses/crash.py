@@ -2,10 +2,12 @@
 
 import re
 import signal
+from collections.abc import Iterator
 from pathlib import PurePath
 
 from traceml.analyzer import thresholds as limits
-from traceml.analyzer.diagnoses.evidence import Evidence, phase_name, sentences
+from traceml.analyzer.diagnoses.evidence.budget import Budget
+from traceml.analyzer.diagnoses.evidence.run import Evidence, phase_name, sentences
 from traceml.analyzer.diagnoses.hang import UNEVEN_ADVICE, short_of_batches
 from traceml.analyzer.formatting import rank_list
 from traceml.analyzer.result import Finding
@@ -26,7 +28,14 @@ _FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 _MESSAGE_CHARS = 140
 
 
-def crash(run: Evidence) -> Finding | None:
+def crash(run: Evidence, budget: Budget) -> Iterator[Finding]:
+    # A hang outranks the kill that ended it.
+    hung = any(finding.status == "HANG" for finding in budget.findings)
+    if not hung and (found := _crash(run)):
+        yield found
+
+
+def _crash(run: Evidence) -> Finding | None:
     states = last_attempt(run.data.states)
     code = run.data.exit_code
     if not states and code and _signal(code) not in _REQUESTS:
@@ -37,7 +46,7 @@ def crash(run: Evidence) -> Finding | None:
     raised = [(state, state.info.failure) for state in ended if state.info.failure]
     own = [(state, error) for state, error in raised if not _is_echo(error)]
     if errors := [(state, error) for state, error in own if error.type != "KeyboardInterrupt"]:
-        return _exception(run, states, errors)
+        return _exception(states, errors)
     if own or not ended or any(_signal(state.exit_code) in _REQUESTS for state in ended):
         return None
     if raised and (uneven := short_of_batches(states)):
@@ -46,7 +55,7 @@ def crash(run: Evidence) -> Finding | None:
         return _finding(error.phase, why, UNEVEN_ADVICE, uneven[0], error.step, error.location)
     if quiet := [state for state in ended if not state.info.failure]:
         return _death(states, quiet)
-    return _exception(run, states, raised)
+    return _exception(states, raised)
 
 
 def _is_echo(error: Failure) -> bool:
@@ -79,9 +88,7 @@ def _when(phase: str | None, step: int | None) -> str:
     return (f" in {phase_name(phase)}" if phase else "") + f" at step {step:,}"
 
 
-def _exception(
-    run: Evidence, states: list[RankState], errors: list[tuple[RankState, Failure]]
-) -> Finding:
+def _exception(states: list[RankState], errors: list[tuple[RankState, Failure]]) -> Finding:
     def order(error: Failure) -> tuple[bool, int]:
         return error.phase == "sync", -1 if error.step is None else error.step
 

@@ -1,21 +1,27 @@
 """HANG: which rank stopped first, where, and who was only waiting for it."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import polars as pl
 
 from traceml.analyzer import thresholds as limits
-from traceml.analyzer.diagnoses.evidence import COMPUTE, Evidence, phase_name, sentences
+from traceml.analyzer.diagnoses.evidence.budget import Budget
+from traceml.analyzer.diagnoses.evidence.run import COMPUTE, Evidence, phase_name, sentences
 from traceml.analyzer.formatting import duration, rank_list
 from traceml.analyzer.result import Finding
 from traceml.analyzer.storage.states import RankState, last_attempt
 from traceml.format.layout import Heartbeat
 from traceml.format.schema import PHASES
 
+# A rank that Ctrl-C or a timeout broke into has its wait in the step that failed.
 _SQL = (
-    "select rank, state, open_step, open_phase, open_phase_ms, open_location from ranks "
-    "where attempt = (select max(attempt) from ranks) order by open_phase = 'sync', rank limit 32"
+    "select rank, state, open_step, open_phase, open_phase_ms + coalesce(silent_ms, 0) as "
+    "quiet_ms, open_location, failed_phase_ms from ranks left join (select attempt, rank, "
+    "max({phase}_ms) as failed_phase_ms from steps where status = 'error' group by all) "
+    "using (attempt, rank) where attempt = (select max(attempt) from ranks) "
+    "order by rank = {rank} desc, open_phase = 'sync', rank limit 32"
 )
 _ADVICE = {
     "input": "Look for a read with no timeout or a stuck loader worker. DataLoader(timeout=...) "
@@ -38,6 +44,10 @@ class _Stuck:
     silent: bool  # the whole process stands still
     phase: str | None  # None if its last heartbeat came too early to tell
 
+    @property
+    def sql(self) -> str:
+        return _SQL.format(rank=self.rank, phase=self.phase if self.phase in PHASES else "wall")
+
 
 def short_of_batches(states: list[RankState]) -> tuple[tuple[int, ...], str] | None:
     """The ranks that ran to their end while others still had batches, and a sentence on it."""
@@ -52,7 +62,12 @@ def short_of_batches(states: list[RankState]) -> tuple[tuple[int, ...], str] | N
     return short, f"{rank_list(short)} finished {counts}."
 
 
-def hang(run: Evidence) -> Finding | None:
+def hang(run: Evidence, budget: Budget) -> Iterator[Finding]:
+    if found := _hang(run):
+        yield found
+
+
+def _hang(run: Evidence) -> Finding | None:
     states = last_attempt(run.data.states)
     live = [s for s in states if s.state != "completed" and s.info.source != "unknown"]
     if not live or run.source == "watch":
@@ -115,7 +130,7 @@ def hang(run: Evidence) -> Finding | None:
         ranks=ranks,
         onset_step=first.beat.step,
         location=first.beat.location if first.phase else None,
-        sql=_SQL,
+        sql=first.sql,
         phase=phase,
     )
 
@@ -197,6 +212,6 @@ def _abandoned(states: list[RankState], stuck: list[_Stuck], rest: list[RankStat
         ranks=gone,
         onset_step=first.beat.step,
         location=first.beat.location,
-        sql=_SQL,
+        sql=first.sql,
         phase="sync",
     )

@@ -1,18 +1,20 @@
 """INPUT, COMPUTE and HOST STRAGGLER: ranks that the others wait for."""
 
-from dataclasses import replace
+from collections.abc import Iterator
 
 import polars as pl
 
 from traceml.analyzer import thresholds as limits
-from traceml.analyzer.diagnoses import queries
-from traceml.analyzer.diagnoses.budget import UNKNOWN, WAITING, Budget
-from traceml.analyzer.diagnoses.cells import WORK, comparable_cells
-from traceml.analyzer.diagnoses.evidence import SCHEDULED, Evidence, phase_name, sentences
-from traceml.analyzer.diagnoses.lags import Lag, column_means
-from traceml.analyzer.diagnoses.persistent import persistent_lag
-from traceml.analyzer.diagnoses.rotating import rotating_lags
-from traceml.analyzer.diagnoses.wander import page_faults_ms
+from traceml.analyzer.diagnoses.evidence import machine, sql
+from traceml.analyzer.diagnoses.evidence.budget import UNKNOWN, WAITING, Budget
+from traceml.analyzer.diagnoses.evidence.cells import WORK
+from traceml.analyzer.diagnoses.evidence.lags import (
+    Lag,
+    column_means,
+    persistent_lag,
+    rotating_lags,
+)
+from traceml.analyzer.diagnoses.evidence.run import Evidence, phase_name, sentences
 from traceml.analyzer.formatting import duration, rank_list
 from traceml.analyzer.result import Finding
 
@@ -20,42 +22,14 @@ from traceml.analyzer.result import Finding
 _ROUNDS = 3
 
 
-def stragglers(run: Evidence) -> tuple[list[Finding], Budget]:
-    """The findings, and what is left of the step without them."""
-    cells = comparable_cells(run)
-    budget = _whole_step(run, cells)
-    lags = [] if cells is None else _lags(run, cells, budget)
-    if not lags:
-        return [], budget
-    steps = pl.concat(lag.per_step for lag in lags).group_by("attempt", "step").agg(pl.sum("ms"))
-    lagging = frozenset(lag.phase for lag in lags)
-    budget = replace(budget, straggling=steps.sort("attempt", "step"), lagging=lagging)
-    return [_finding(run, lag) for lag in lags], budget
-
-
-def _whole_step(run: Evidence, cells: pl.DataFrame | None) -> Budget:
-    """The mean step, with waiting for slower ranks set apart from the phases that it was in."""
-    left = dict(run.mean)
-    left[UNKNOWN] = max(run.wall_ms - sum(left.values()), 0.0)
-    budget = Budget(left)
-    if cells is None:
-        return budget
-    least_ms = cells.group_by("key").agg(pl.min("sync")).select(pl.mean("sync")).item()
-    left[WAITING] = budget.take(budget.has("sync") - least_ms, "sync")
-    if run.mean:
-        left[WAITING] += left.pop(UNKNOWN)
-    hidden = column_means(cells, [f"hidden_{phase}" for phase in WORK])
-    left[WAITING] += sum(budget.take(hidden[f"hidden_{phase}"], phase) for phase in WORK)
-    for phase in SCHEDULED:
-        if run.mean.get(phase):
-            left[phase] += budget.take(_busiest(run, phase) - left[phase], WAITING)
-    return budget
-
-
-def _busiest(run: Evidence, phase: str) -> float:
-    """A phase's time per step on the rank that does most of it, which the others wait for."""
-    spent = (pl.col(f"{phase}_ms") * pl.col("steps")).max().alias("ms")
-    return float(run.data.ranks.group_by("attempt").agg(spent)["ms"].sum()) / run.steps
+def stragglers(run: Evidence, budget: Budget) -> Iterator[Finding]:
+    lags = [] if budget.cells is None else _lags(run, budget.cells, budget)
+    if sure := [lag.per_step for lag in lags if not lag.doubtful]:
+        steps = pl.concat(sure).group_by("attempt", "step").agg(pl.sum("ms"))
+        budget.straggling = steps.sort("attempt", "step")
+    for lag in lags:
+        found = _finding(run, lag)
+        yield machine.as_doubt(found) if lag.doubtful else found
 
 
 def _lags(run: Evidence, cells: pl.DataFrame, budget: Budget) -> list[Lag]:
@@ -63,6 +37,8 @@ def _lags(run: Evidence, cells: pl.DataFrame, budget: Budget) -> list[Lag]:
     lags: list[Lag] = []
     while len(lags) < _ROUNDS and (lag := persistent_lag(run, cells, phases)):
         lags.append(lag)
+        if lag.doubtful:
+            break
         if lag.is_stage:
             budget.take(lag.ms, WAITING, UNKNOWN)
             return lags  # an even split leaves nothing to rotate
@@ -82,53 +58,77 @@ def _finding(run: Evidence, lag: Lag) -> Finding:
         throttled = run.throttling(pl.col("rank").is_in(list(lag.ranks)))
     # Stack samples see the host, and single out a line of the model only by comparing ranks.
     sampled = lag.kind != "COMPUTE" or (lag.ranks and not run.on_gpu)
+    what, query = _same_ranks(run, lag) if lag.ranks else _changing_ranks(run, lag)
     return run.loss(
         f"{lag.kind} STRAGGLER",
-        lag.cause,
+        "group" if lag.group else "persistent" if lag.ranks else "rotating",
         lag.ms,
-        sentences(_who(lag), _where(lag), throttled or _slow_group(run, lag)),
+        sentences(what, _when(lag), throttled or _slow_group(run, lag)),
         "Check that GPU's cooling and power limit." if throttled else _advice(run, lag),
         ranks=lag.ranks,
         onset_step=lag.onset_step,
         period_steps=lag.period_steps,
         location=run.location(lag.phase, lag.ranks) if sampled else None,
-        sql=queries.by_rank(lag.phase) if lag.ranks else queries.slowest_rank(lag.phase),
+        sql=query,
         phase=lag.phase,
     )
 
 
-def _who(lag: Lag) -> str:
-    slow, usual = duration(lag.slow_ms), duration(lag.usual_ms)
-    if not lag.ranks:
-        return f"The slowest rank keeps changing: it works {slow} a step, a typical one {usual}."
+def _same_ranks(run: Evidence, lag: Lag) -> tuple[str, str]:
+    """What the slow ranks take beside the others, and the query for it."""
+    inside, timings = pl.col("rank").is_in(list(lag.ranks)), ["own", *filter(None, [lag.phase])]
+    own, *of_phase = [(run.mean_on(t, inside), run.mean_on(t, ~inside)) for t in timings]
     who = f"{lag.group} ({rank_list(lag.ranks)})" if lag.group else rank_list(lag.ranks)
-    verb = "works" if len(lag.ranks) == 1 or (lag.group and " and " not in lag.group) else "work"
-    return f"{who} {verb} {slow} a step against {usual} on the other ranks, which wait."
+    one = len(lag.ranks) == 1 or bool(lag.group and " and " not in lag.group)
+    against = " a step against ".join(map(duration, own))
+    what = f"{who} {'works' if one else 'work'} {against} on the other ranks, which wait."
+    where = "The data does not say in which phase."
+    if lag.phase:
+        theirs, usual = map(duration, of_phase[0])
+        where = f"Time in {phase_name(lag.phase)} is {theirs} against {usual}."
+        if 2 * (own[0] - own[1]) < lag.ms:
+            # The others' own work hides their wait, or holds a checkpoint.
+            what = f"The other ranks wait for {who}."
+    means = ", ".join(f"avg(coalesce({t}_ms, 0)) as {t}_ms" for t in timings)
+    slow = f"{sql.among(lag.ranks)} as is_slow"
+    query = f"select {slow}, {means} {sql.steady()} group by is_slow order by is_slow desc"
+    return sentences(what, where), query
 
 
-def _where(lag: Lag) -> str:
-    if lag.phase is None:
-        return "The data does not say in which phase."
+def _changing_ranks(run: Evidence, lag: Lag) -> tuple[str, str]:
+    """What the slowest rank of each step takes beside the mean one, and the query for it."""
+    timing = "own" if lag.kind == "COMPUTE" or not lag.phase else lag.phase
+    ms = pl.col(f"{timing}_ms")
+    steps = run.data.cells.group_by("attempt", "step").agg(top=ms.max(), mean=ms.mean())
+    top, mean = map(duration, steps.select(pl.mean("top", "mean")).row(0))
+    does = f"works {top} a step" if timing == "own" else f"spends {top} in {phase_name(timing)}"
+    query = (
+        f"select avg(top) as slowest_rank_ms, avg(mean) as mean_rank_ms from (select "
+        f"max({timing}_ms) as top, avg({timing}_ms) as mean {sql.steady(run.data.cell_steps)} "
+        "group by attempt, step)"
+    )
+    return f"The slowest rank keeps changing: it {does}, against a mean of {mean}.", query
+
+
+def _when(lag: Lag) -> str | None:
     parts = [
-        f"Of the difference, {duration(lag.phase_ms)} is in {phase_name(lag.phase)}",
-        lag.period_steps and f"as a stall every {lag.period_steps:,} steps",
-        lag.onset_step and f"from step {lag.onset_step:,} on",
-        lag.last_step and f"until step {lag.last_step:,}",
-        lag.follows and f"and it follows the {lag.follows} in the batch",
+        lag.period_steps and f"comes every {lag.period_steps:,} steps",
+        lag.onset_step and f"began at step {lag.onset_step:,}",
+        lag.last_step and f"lasted until step {lag.last_step:,}",
+        lag.follows and f"follows the {lag.follows} in the batch",
     ]
-    return ", ".join(part for part in parts if isinstance(part, str)) + "."
+    said = " and ".join(part for part in parts if isinstance(part, str))
+    return f"The lag {said}." if said else None
 
 
 def _slow_group(run: Evidence, lag: Lag) -> str | None:
-    """A sentence on the part of a rotating lag that a group with more work accounts for."""
+    """A sentence on a group with more work, if that accounts for a part of a rotating lag."""
     if lag.ranks or lag.kind != "COMPUTE" or not run.staged:
         return None
     above = (pl.col("own_ms") - pl.mean("own_ms")).alias("ms")
     groups = run.data.ranks.select("group", above).drop_nulls().group_by("group").mean()
     name, ms = groups.sort("ms", "group").row(-1)
-    if ms < limits.GROUP_PART * lag.ms:
-        return None
-    return f"Group {name} also has {duration(ms)} more work than the mean."
+    return f"Group {name} also has the most work." if ms >= limits.MINOR_PART * lag.ms else None
 
 
 def _advice(run: Evidence, lag: Lag) -> str:
@@ -153,11 +153,6 @@ def _advice(run: Evidence, lag: Lag) -> str:
         return "Even out the work in a step, for example by batching sequences by length."
     if lag.is_stage:
         return f"Move work, such as layers, from {lag.group} to the other groups."
-    if run.wanders and page_faults_ms(run) >= lag.ms:
-        return (
-            f"Look for extra work on {who}. If there is none, suspect page faults: memory keeps "
-            "shrinking and growing, which jemalloc or tcmalloc avoids."
-        )
     device = "GPU" if run.on_gpu else "hardware"
     return (
         f"Look for extra work on {who}. If there is none, check the {device} and what else runs "

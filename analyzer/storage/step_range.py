@@ -30,6 +30,3 @@ class StepRange:
         tests = [f"step >= {self.start}"] if self.start is not None else []
         tests += [f"step < {self.stop}"] if self.stop is not None else []
         return " and ".join(tests) or "true"
-
-    def of(self, query: str) -> str:
-        return f"from ({query}) where {self.condition}"

@@ -66,6 +66,8 @@ class Store:
     seen: set[tuple[int, int]] = field(default_factory=set)
     damaged: dict[str, str] = field(default_factory=dict)  # file -> what is wrong; left out
     strays: list[str] = field(default_factory=list)
+    # Tables that have a folder and nothing in it. A folder is made only for a file.
+    emptied: list[str] = field(default_factory=list)
     trimmed: bool = False  # older files were passed over, for a live view
     # Owns the folder of a source that was imported on the fly.
     temporary: tempfile.TemporaryDirectory[str] | None = None
@@ -114,6 +116,8 @@ def open_store(path: str | os.PathLike[str], *, partial: bool = False, live: boo
     _read_journals(store, live)
     _add_starting_ranks(store)
     listed = {table: _list_segments(store, table) for table in TABLES}
+    present = store.folder.entries()
+    store.emptied = [t for t in TABLES if t in present and not (listed[t] or store.journals)]
     if live:
         newest = _newest(listed, store)
         store.trimmed, listed = newest != listed, newest

@@ -1,17 +1,19 @@
-"""One run's tables as SQL: its segments and journals together, with warm-up marked."""
+"""One run's tables as SQL: its segments and journals together, with unsteady steps marked."""
 
 import json
 import os
 import re
 import uuid
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import duckdb
 
 from traceml.analyzer.storage.states import RankState, rank_states
 from traceml.analyzer.storage.store import Segment, Store
-from traceml.analyzer.storage.warmup import HEAD_STEPS, HeadStep, first_steady_step
+from traceml.analyzer.storage.warmup import HeadStep, first_steady_step
+from traceml.analyzer.thresholds import HEAD_STEPS
 from traceml.format.schema import PHASES, TABLES
 
 SQL_TYPES = {
@@ -29,7 +31,10 @@ _RANK_COLUMNS = {
     **dict.fromkeys(("open_phase", "open_location", "open_stack"), "string"),
     **dict.fromkeys(("error_type", "error_message", "error_phase", "error_location"), "string"),
     "error_step": "int64",
+    "silent_s": "float64",
 }
+# A longer stretch of host times is no backlog: device timing was given up.
+_DEVICE_BACKLOG_STEPS = 64
 IMPORTED = ("profiler", "table")
 
 
@@ -54,7 +59,7 @@ def _glob(path: str) -> str:
     return re.sub(r"([*?\[])", r"[\1]", path)
 
 
-def file_list(store: Store, segments: Sequence[Segment]) -> str:
+def _file_list(store: Store, segments: Sequence[Segment]) -> str:
     return f"[{', '.join(literal(_glob(store.folder.address(s.name))) for s in segments)}]"
 
 
@@ -62,7 +67,7 @@ def select_segments(store: Store, table: str, segments: Sequence[Segment]) -> st
     if not segments:
         return _select_rows(TABLES[table], [])
     columns = ", ".join(f"{name}::{SQL_TYPES[k]} as {name}" for name, k in TABLES[table].items())
-    files = file_list(store, segments)
+    files = _file_list(store, segments)
     return f"select {columns} from read_parquet({files}, hive_partitioning = false)"
 
 
@@ -104,7 +109,7 @@ class OpenRun:
             query += f" union all from {self.unsealed_names[table]}"
         return f"from ({query}) where attempt = {of[0]} and rank = {of[1]}" if of else query
 
-    def leaders(self) -> list[RankState]:
+    def _leaders(self) -> list[RankState]:
         """The lowest rank of each attempt that has any file of steps."""
         spans = [segment.span for segment in self.store.segments["steps"]]
         spans += [span for span, reader in self.store.journals.items() if reader.step_rows]
@@ -118,7 +123,7 @@ class OpenRun:
 
     def _find_warmup(self) -> dict[int, int]:
         first_steady = {}
-        for leader in self.leaders():
+        for leader in self._leaders():
             info = leader.info
             recorded = info.source not in IMPORTED
             head = self.connection.execute(f"""
@@ -133,23 +138,81 @@ class OpenRun:
                 first_steady[info.attempt] = step
         return first_steady
 
-    @property
-    def warming(self) -> str:
-        """The condition for a row that falls in the detected warm-up."""
-        tests = [f"(attempt = {a} and step < {step})" for a, step in self.first_steady.items()]
-        if len(tests) == 1 == len(self.leaders()):
-            return f"(step < {max(self.first_steady.values())})"
-        if len(tests) > 1:  # the first test settles nearly every row
-            return f"(step < {max(self.first_steady.values())} and ({' or '.join(tests)}))"
-        return tests[0] if tests else "false"
+    def stored(self, table: str) -> str:
+        """The query that the public views read as `stored.<table>`."""
+        if table == "ranks":
+            return _select_rows(_RANK_COLUMNS, [_rank_row(state) for state in self.states])
+        return self._steps() if table == "steps" else self.rows(table)
 
-    def steps(self) -> str:
-        """A query for the finished steps, with `warmup` filled in."""
-        warmup = f"coalesce(warmup, {self.warming}) as warmup"
-        return f"select * replace ({warmup}) from ({self.rows('steps')})"
+    def _steps(self) -> str:
+        """The finished and the open steps, with `warmup` filled in and `steady` added."""
+        rows, constant = self.rows("steps"), self.constant_columns
+        if constant:
+            values = ", ".join(f"{value} as {name}" for name, value in constant.items())
+            rows = f"select * replace ({values}) from ({rows})"
+        # Every query tests every row with these conditions, so they say no more than they must.
+        attempt = constant.get("attempt", "attempt")
+        detected = [f"{attempt} = {a} and step < {step}" for a, step in self.first_steady.items()]
+        warmup = f"({' or '.join(detected) or 'false'})"
+        if constant.get("warmup") != "null::BOOLEAN":
+            warmup = f"coalesce(warmup, {warmup})"
+        steady = f"not {warmup} and not {self._awaits_device()}"
+        if constant.get("status") != "'ok'::VARCHAR":
+            steady += " and status is not distinct from 'ok'"
+        query = f"select * replace ({warmup} as warmup), {steady} as steady from ({rows})"
+        if unfinished := self._open_steps():
+            query += (
+                f" union all select *, false from ({_select_rows(TABLES['steps'], unfinished)})"
+            )
+        return query
 
-    def open_steps(self) -> str:
-        """A query for the step that each running or killed rank was last seen in."""
+    def _awaits_device(self) -> str:
+        """The condition for the last steps of an unfinished GPU run, which have host times only.
+
+        Those show when work was queued, and would skew figures that are on the device's clock.
+        """
+        if all(state.state == "completed" for state in self.states):
+            return "false"
+        starts = self.connection.execute(f"""
+            select attempt, min(timed) from (
+                select attempt, max(step) as last, max(step) filter (clock = 'device') as timed
+                from ({self.rows("steps")}) group by attempt, rank
+            ) where last - timed between 1 and {_DEVICE_BACKLOG_STEPS} group by attempt
+        """).fetchall()
+        late = " or ".join(f"attempt = {attempt} and step > {step}" for attempt, step in starts)
+        return f"((clock = 'host' and ({late})) is true)" if late else "false"
+
+    @cached_property
+    def constant_columns(self) -> dict[str, str]:
+        """The columns of the finished steps that hold one value or none, with SQL for that value.
+
+        Most columns of a run do, and the files' footers show it without reading them.
+        """
+        segments, kinds = self.store.segments["steps"], TABLES["steps"]
+        if not segments:
+            return {}
+        found = self.connection.execute(f"""
+            select path_in_schema, any_value(stats_min_value)
+            from parquet_metadata({_file_list(self.store, segments)}) where num_values > 0
+            group by all
+            having sum(stats_null_count) = sum(num_values)
+                or bool_and((stats_null_count = 0 and stats_min_value = stats_max_value) is true)
+                and min(stats_min_value) = max(stats_min_value)
+        """).fetchall()
+        constant = {
+            name: f"{'null' if value is None else literal(value)}::{SQL_TYPES[kinds[name]]}"
+            for name, value in found
+            if name in kinds and name != "step"
+        }
+        if not constant or "steps" not in self.unsealed_names:
+            return constant
+        tests = (f"bool_and({name} is not distinct from {v})" for name, v in constant.items())
+        query = f"select {', '.join(tests)} from {self.unsealed_names['steps']}"
+        holds = self.connection.execute(query).fetchall()[0]
+        return dict(pair for pair, same in zip(constant.items(), holds, strict=True) if same)
+
+    def _open_steps(self) -> list[dict[str, Any]]:
+        """The step that each running or killed rank was last seen in."""
         rows: list[dict[str, Any]] = [
             {
                 "attempt": state.info.attempt,
@@ -177,16 +240,14 @@ class OpenRun:
             rows = [
                 row for row in rows if last.get((row["attempt"], row["rank"]), -1) < row["step"]
             ]
-        return _select_rows(TABLES["steps"], rows)
-
-    def ranks(self) -> str:
-        return _select_rows(_RANK_COLUMNS, [_rank_row(state) for state in self.states])
+        return rows
 
 
 def _rank_row(state: RankState) -> dict[str, object]:
     info, beat = state.info, state.heartbeat
     row = {name: getattr(info, name, None) for name in _RANK_COLUMNS} | {"state": state.state}
     if beat and state.state in ("running", "killed"):
+        row["silent_s"] = state.silent_s
         row["dropped_rows"] = max(info.dropped_rows, beat.dropped_rows)
         fields = ("step", "phase", "phase_us", "location", "stack")
         row |= {f"open_{name}": getattr(beat, name) for name in fields}

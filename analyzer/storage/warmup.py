@@ -4,13 +4,7 @@ from collections.abc import Sequence
 from statistics import median
 from typing import NamedTuple
 
-# Steps to look at: warm-up may take the first quarter, and the rest shows what is usual.
-HEAD_STEPS = 400
-# A step this much slower than the median is still warming up, unless later steps are often as slow.
-_SLOW = 1.5
-_SLOWER_THAN_TAIL = 1.2
-# Start-up costs come in bursts: DDP rebuilds its buckets in the second step, for one.
-_GAP_STEPS = 2
+from traceml.analyzer import thresholds as limits
 
 
 class HeadStep(NamedTuple):
@@ -30,15 +24,17 @@ def first_steady_step(head: Sequence[HeadStep], recorded: bool) -> int | None:
         return None
     limit = max(1, len(head) // 4)
     work = [step.wall_us - step.compile_us - step.scheduled_us for step in head]
-    later = sorted(work[limit : limit + HEAD_STEPS // 4])
-    slow = max(_SLOW * median(later), _SLOWER_THAN_TAIL * later[int(0.95 * (len(later) - 1))])
+    later = sorted(work[limit : limit + limits.HEAD_STEPS // 4])
+    tail_us = later[int(0.95 * (len(later) - 1))]
+    slow = max(limits.COLD_RATIO * median(later), tail_us / limits.NEARLY_ALL)
     count = int(recorded and head[0].step == 0)
     compiles = [index for index, step in enumerate(head[: limit + 1]) if step.compile_us]
     if compiles and compiles[0] < limit:
         # The optimizer's state and DDP's buckets exist from the second step on, which recompiles.
         count = 2 if compiles[:2] == [0, 1] else compiles[0] + 1
     for index in range(count, limit):
-        if index > count + _GAP_STEPS:
+        # Start-up costs come in bursts: DDP rebuilds its buckets in the second step, for one.
+        if index >= count + limits.REPEATS:
             break
         if work[index] > slow:
             count = index + 1

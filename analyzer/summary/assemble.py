@@ -1,55 +1,48 @@
-"""From the results of a run's queries to its summary: aggregates, then findings and figures."""
+"""From a run's aggregates to its summary."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import polars as pl
 
-from traceml.analyzer.aggregates.collect import collect
 from traceml.analyzer.aggregates.frames import Aggregates
-from traceml.analyzer.aggregates.queries import Results
 from traceml.analyzer.aggregates.reduce import PERCENTILE_ERROR
 from traceml.analyzer.diagnoses import diagnose
 from traceml.analyzer.formatting import plural
 from traceml.analyzer.result import SCHEMA_VERSION, RunInfo, Summary
 from traceml.analyzer.storage.states import run_state
 from traceml.analyzer.storage.step_range import StepRange
-from traceml.analyzer.storage.tables import OpenRun
+from traceml.analyzer.storage.store import Store
 from traceml.analyzer.summary import figures, notes
 from traceml.analyzer.summary.layers import summarize_layers
+from traceml.analyzer.summary.ledger import ledger
 from traceml.analyzer.thresholds import Thresholds
 
 # Far finer than any measurement, and coarser than the noise of summing floats in another order.
 _SIGNIFICANT_DIGITS = 9
 
 
-def conclude(
-    run: OpenRun, steps: StepRange, results: Results, thresholds: Thresholds | None
-) -> tuple[Summary, Aggregates]:
-    aggregates = collect(run, results)
-    return _rounded(_summary(run, steps, aggregates, thresholds or Thresholds())), aggregates
-
-
-def _summary(
-    run: OpenRun, steps: StepRange, aggregates: Aggregates, thresholds: Thresholds
+def summarize(
+    store: Store, steps: StepRange, aggregates: Aggregates, thresholds: Thresholds
 ) -> Summary:
     whole = steps == StepRange()
     diagnosis = diagnose(aggregates, thresholds)
+    entries = ledger(aggregates, diagnosis.findings)
     step_time = figures.step_time(aggregates, diagnosis.step_time)
     ranks = figures.ranks(aggregates, step_time.p50_ms)
-    losses = notes.losses(run.store, aggregates, whole and not run.store.trimmed)
+    losses = notes.losses(store, aggregates, whole and not store.trimmed)
     rows, device_rows = aggregates.ranks.select(pl.sum("steps", "device_rows")).row(0)
     clock = "device" if device_rows == rows else "mixed" if device_rows else "host"
-    sources = [state.info.source for state in run.states if state.info.source != "unknown"]
-    return Summary(
+    sources = [state.info.source for state in aggregates.states if state.info.source != "unknown"]
+    summary = Summary(
         schema=SCHEMA_VERSION,
         run=RunInfo(
-            name=run.store.name,
-            state=run_state(run.store, run.states),
+            name=store.name,
+            state=run_state(store, aggregates.states),
             ranks=ranks.count,
             steps=_finished_steps(aggregates),
-            wall_s=sum(entry.seconds for entry in diagnosis.ledger),
-            attempts=len({state.info.attempt for state in run.states}),
+            wall_s=sum(entry.seconds for entry in entries),
+            attempts=len({state.info.attempt for state in aggregates.states}),
             source=sources[-1] if sources else "unknown",
             clock=clock if rows else None,
             warmup_steps=len(aggregates.warmup),
@@ -63,12 +56,13 @@ def _summary(
         memory=figures.memory(aggregates),
         system=figures.system(aggregates),
         gpu=figures.gpu(aggregates),
-        ledger=diagnosis.ledger,
+        ledger=entries,
         locations=figures.locations(aggregates, step_time),
         layers=summarize_layers(aggregates.layers),
         environment=aggregates.environment,
-        notes=(*losses, *notes.remarks(run.store, aggregates), *_method_notes(aggregates)),
+        notes=(*losses, *notes.remarks(store, aggregates), *_method_notes(aggregates)),
     )
+    return cast(Summary, _rounded(summary))
 
 
 def _finished_steps(aggregates: Aggregates) -> int:
@@ -82,7 +76,7 @@ def _method_notes(aggregates: Aggregates) -> list[str]:
     said = []
     if errors := int(aggregates.ranks["errors"].sum()):
         said.append(f"The figures leave out {plural(errors, 'step')} that raised an exception.")
-    if aggregates.ranks["steps"].sum() > len(aggregates.cells):
+    if aggregates.cell_steps:
         said.append(f"In a run this large, percentiles are within {PERCENTILE_ERROR:.1%}.")
     if aggregates.width > 1:
         said.append(f"Trends are taken from means of {aggregates.width:,} steps.")

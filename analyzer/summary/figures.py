@@ -8,6 +8,7 @@ from typing import Any
 
 import polars as pl
 
+from traceml.analyzer import thresholds as limits
 from traceml.analyzer.aggregates.frames import Aggregates
 from traceml.analyzer.result import (
     Block,
@@ -31,22 +32,13 @@ from traceml.format.schema import PHASES, TIMINGS
 _BLOCKS = 200
 # These keep a summary small. SQL has the rest.
 _SLOWEST, _LOCATIONS, _USER_PHASES = 5, 20, 50
-# Of a step on the device's clock. Host time in a smaller phase was hidden behind the device's work.
-_COSTLY_SHARE = 0.05
-_DRIFT_STEPS = 10  # fewer leave one step in each fifth
-# A rank is quiet after this long without progress, well before that counts as a hang.
-_QUIET_S = 5.0
-_QUIET_STEPS = 10
 
 
 def step_time(aggregates: Aggregates, diagnosis: Finding) -> StepTime:
     series = aggregates.series
     if series.is_empty():
         return StepTime(diagnosis)
-    rows = pl.col("steps")
-    means = aggregates.ranks.select(
-        ((pl.col(f"{t}_ms") * rows).sum() / rows.sum()).alias(t) for t in TIMINGS
-    ).row(0, named=True)
+    means = aggregates.means
     greatest = series.select(pl.max(f"{t}_max_ms").alias(t) for t in TIMINGS).row(0, named=True)
     measured = [phase for phase in PHASES if greatest[phase] is not None]
     counted = aggregates.histograms.with_columns(reached=pl.col("rows").cum_sum().over("timing"))
@@ -117,9 +109,9 @@ def _slowest(series: pl.DataFrame, phases: Sequence[str]) -> tuple[SlowStep, ...
 
 
 def _drift(series: pl.DataFrame) -> Drift | None:
-    if len(series) < _DRIFT_STEPS:
-        return None
     wall, fifth = pl.col("wall_ms"), len(series) // 5
+    if fifth < 2:
+        return None
     first, last = series.select(a=wall.head(fifth).median(), b=wall.tail(fifth).median()).row(0)
     return Drift(first, last, 100 * (last / first - 1)) if first else None
 
@@ -152,7 +144,7 @@ def ranks(aggregates: Aggregates, typical_step_ms: float | None) -> Ranks:
     )
     worst = max(own, key=own.__getitem__, default=None)
     middle = median(own.values()) if own else None
-    patience_s = max(_QUIET_S, _QUIET_STEPS * (typical_step_ms or 0) / 1e3)
+    patience_s = max(limits.HANG_S, limits.HANG_STEPS * (typical_step_ms or 0) / 1e3) / 2
     quiet = []
     for state in last_attempt(aggregates.states):
         if state.state == "running" and (beat := state.heartbeat):
@@ -234,7 +226,9 @@ def locations(aggregates: Aggregates, steps: StepTime) -> tuple[Location, ...]:
     stacks = aggregates.stacks.drop_nulls()
     if aggregates.ranks["device_rows"].sum():
         # Stacks are sampled on the host, whose time costs nothing while the device is busy.
-        costly = [name for name, phase in steps.phases.items() if phase.share >= _COSTLY_SHARE]
+        costly = [
+            name for name, phase in steps.phases.items() if phase.share >= limits.NOTABLE_SHARE
+        ]
         stacks = stacks.filter(pl.col("phase").is_in(costly))
     # A few samples can overstate a phase, whose own time is measured.
     means = {name: phase.mean_ms for name, phase in steps.phases.items()}

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import polars as pl
 
+from traceml.analyzer import thresholds as limits
 from traceml.analyzer.result import Layer, Layers
 
 # Enough to show where the cost is; the `layers` view has the rest.
@@ -22,10 +23,6 @@ _SIZES = (
     "gradient_peak_bytes",
     "optimizer_bytes",
 )
-# A member of a group that takes this many times its peers' median, and this share of the whole
-# model, is listed alone: folded, one slow block would look like many slightly slow ones.
-OUTLIER_RATIO = 3.0
-OUTLIER_SHARE = 0.05
 
 
 def summarize_layers(frame: pl.DataFrame) -> Layers | None:
@@ -63,11 +60,11 @@ def _costliest(layers: Sequence[Layer], cost: Callable[[Layer], float]) -> tuple
     groups: dict[tuple[str, str | None], list[Layer]] = defaultdict(list)
     for layer in layers:
         groups[_pattern(layer.layer), layer.kind].append(layer)
-    floor = OUTLIER_SHARE * sum(map(cost, layers))
+    floor = limits.NOTABLE_SHARE * sum(map(cost, layers))
     folded = []
     for (pattern, kind), members in groups.items():
         usual = sorted(map(cost, members))[(len(members) - 1) // 2]
-        limit = max(OUTLIER_RATIO * usual, floor)
+        limit = max(limits.OUTLIER_RATIO * usual, floor)
         folded += [member for member in members if cost(member) > limit]
         alike = [member for member in members if cost(member) <= limit]
         folded.append(_add_up(pattern, kind, alike) if len(alike) > 1 else alike[0])

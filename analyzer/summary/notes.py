@@ -26,7 +26,7 @@ def losses(store: Store, aggregates: Aggregates, whole: bool) -> list[str]:
     return _losses(store, aggregates.states, counts if whole else None)
 
 
-def omissions(run: OpenRun, whole: bool) -> list[str]:
+def left_out(run: OpenRun, whole: bool) -> list[str]:
     """All that the views of a run leave out, for commands that make no summary."""
     query = f"""select attempt, rank, count(*), max(step) from ({run.rows("steps")})
         where step is not null group by attempt, rank"""
@@ -57,6 +57,8 @@ def _losses(
             f"ranks/ has no readable file for {rank_list(unknown)}, so the run may be "
             "half-copied, and how it ended is not known."
         )
+    if emptied := [f"{table}/" for table in store.emptied]:
+        notes.append(f"The files of {_listed(emptied)} are missing: the run is half-copied.")
     found = {(attempt, rank): (rows, last + 1) for attempt, rank, rows, last in counts or ()}
     dropped: dict[int, int] = {}
     absent: dict[int, int] = {}

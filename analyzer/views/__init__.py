@@ -16,6 +16,7 @@ NAMES = (
     "layers",
     "kernels",
     "events",
+    "stalls",
 )
 
 _KEYS = {
@@ -24,7 +25,7 @@ _KEYS = {
     "rank": "The global rank.",
     "step": "Counts from 0 in each attempt.",
 }
-_COLUMN = re.compile(r'^    (?:[^-\n]* as )?"?(\w+)"?,(?: +-- (.+))?$', re.MULTILINE)
+_COLUMN = re.compile(r'^    (?:(?:(?!--).)* as )?"?(\w+)"?,(?: +-- (.+))?$', re.MULTILINE)
 
 
 @dataclass(frozen=True)

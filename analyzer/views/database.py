@@ -31,7 +31,7 @@ def connect(filesystems: Iterable[Any] = ()) -> duckdb.DuckDBPyConnection:
             "autoinstall_known_extensions": False,
             "autoload_known_extensions": False,
             "python_enable_replacements": False,
-            "perfect_ht_threshold": 17,  # lets 16-bit keys index an array in place of a hash table
+            "perfect_ht_threshold": 17,  # up to 2**17 groups index an array, with no hashing
             # By default DuckDB spills into the current directory, which may be the run.
             "temp_directory": os.path.join(tempfile.gettempdir(), f"traceml-{uuid.uuid4().hex}"),
         }
@@ -62,7 +62,7 @@ class Database:
         self._paths = paths
         self._live = live
         self._stores: list[Store] = []
-        self._has_views = self._checked = False
+        self._definitions, self._checked = "", False
         self.runs: list[OpenRun] = []
 
     @as_keyboard_interrupt()
@@ -101,7 +101,7 @@ class Database:
                 if names.count(store.name) > 1:
                     store.name = os.fspath(path)
         self.connection = connect(store.folder.filesystem for store in self._stores)
-        self._has_views = False
+        self._definitions = ""
         self.runs = [OpenRun(self.connection, store) for store in self._stores]
 
     def _repair(self) -> bool:
@@ -130,24 +130,27 @@ class Database:
                 repaired = True
         return repaired
 
-    def create_views(self) -> None:
-        if self._has_views:
-            return
+    def keep_newest(self, count: int) -> None:
+        """Narrow the views to that many of the newest steps."""
+        query = f"select max(step) from ({self.runs[0].rows('steps')})"
+        newest = self.connection.execute(query).fetchall()[0][0] or 0
+        self.steps = StepRange(newest + 1 - count) if newest >= count else StepRange()
 
-        def create(table: str, queries: Callable[[OpenRun], Iterable[str]]) -> None:
-            within = self.steps.condition if "step" in TABLES.get(table, ()) else "true"
-            union = " union all ".join(
-                f"select {literal(run.store.name)} as run, * from ({query}) where {within}"
-                for run in self.runs
-                for query in queries(run)
-            )
-            self.connection.execute(f"create or replace view stored.{table} as {union}")
-
-        self.connection.execute("create schema if not exists stored")
-        create("steps", lambda run: [run.steps(), run.open_steps()])
-        create("ranks", lambda run: [run.ranks()])
-        for table in TABLES.keys() - {"steps"}:
-            create(table, lambda run, table=table: [run.rows(table)])  # type: ignore[misc]
-        for name in views.NAMES:
-            self.connection.execute(f"create or replace view {name} as {views.view(name).query}")
-        self._has_views = True
+    def create_views(self) -> str:
+        """Returns the statements that made them, which another connection can repeat."""
+        if not self._definitions:
+            statements = ["create schema if not exists stored"]
+            for table in (*TABLES, "ranks"):
+                within = self.steps.condition if "step" in TABLES.get(table, ()) else "true"
+                union = " union all ".join(
+                    f"select {literal(run.store.name)} as run, * from ({run.stored(table)}) "
+                    f"where {within}"
+                    for run in self.runs
+                )
+                statements.append(f"create or replace view stored.{table} as {union}")
+            statements += [
+                f"create or replace view {name} as {views.view(name).query}" for name in views.NAMES
+            ]
+            self.connection.execute(";".join(statements))
+            self._definitions = ";".join(statements)
+        return self._definitions

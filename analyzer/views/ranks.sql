@@ -22,4 +22,5 @@ select
     error_step,  -- The step that raised it.
     error_phase,  -- The phase that raised it.
     error_location,  -- The line of your code that raised it.
+    silent_s * 1e3 as silent_ms,  -- How long ago it was last seen, or how long before its job ended.
 from stored.ranks

@@ -50,4 +50,6 @@ select
     if(clock = 'host', compile_us, host_compile_us) / 1e3 as host_compile_ms,  -- `compile_ms` on the host's clock.
     if(clock = 'host', gc_us, host_gc_us) / 1e3 as host_gc_ms,  -- `gc_ms` on the host's clock.
     if(clock = 'host', other_us, host_other_us) / 1e3 as host_other_ms,  -- `other_ms` on the host's clock.
+    (wall_us - coalesce(sync_us, 0)) / 1e3 as own_ms,  -- The rank's own work: the step less `sync`.
+    steady,  -- Whether the report's figures count the step: it is `ok`, is no warm-up, and does not still wait for its device times.
 from stored.steps

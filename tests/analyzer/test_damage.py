@@ -92,6 +92,14 @@ def test_a_copy_without_its_metadata_says_so(tmp_path):
     assert summary.verdict.status not in ("CRASH", "HANG")
 
 
+def test_a_copy_without_its_metrics_is_not_complete(tmp_path):
+    write_run(tmp_path, step_rows(20), metrics=[{"step": 1, "name": "loss", "value": 0.5}])
+    assert analyze(tmp_path).summary.run.complete
+    next(tmp_path.glob("metrics/*")).unlink()
+    summary, notes = summary_and_notes(tmp_path)
+    assert not summary.run.complete and "metrics/ are missing" in notes
+
+
 def test_stray_files_are_named_and_not_counted(tmp_path):
     build_run(tmp_path, 50, 2)
     shutil.copy(tmp_path / SEGMENT, tmp_path / "steps" / "a0-r1-0-0 (1).parquet")

@@ -30,7 +30,7 @@ command = [sys.executable, "-m", "traceml", "analyze", run, "--format", "json",
 def busy_worker():
     for child in psutil.Process().children(recursive=True):
         try:
-            if "_reduce_range" in " ".join(child.cmdline()):
+            if "_reduce_share" in " ".join(child.cmdline()):
                 return child
         except psutil.Error:
             pass

@@ -95,7 +95,7 @@ def soon():
     return 0
 connection.create_function("ctrl_c", soon, [], "BIGINT", side_effects=True)
 endless = "set variable sent = ctrl_c(); select sum(hash(range)) from range(10000000000000)"
-analysis.query = lambda connection, *_: connection.execute(endless).fetchall()
+analysis.read = lambda connection, *_: connection.execute(endless).fetchall()
 for _ in range(5):
     try:
         {call}

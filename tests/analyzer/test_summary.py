@@ -6,7 +6,7 @@ import pytest
 import traceml
 from tests.build import build_run, step_rows, write_run
 from tests.processes import cli, python
-from traceml.analyzer.aggregates import held, plan, reduce
+from traceml.analyzer.aggregates import plan, reduce
 from traceml.analyzer.analyze import analyze
 from traceml.format.layout import Heartbeat, LaunchInfo, write_info
 
@@ -17,7 +17,7 @@ def test_figures_are_those_of_the_steady_rows_in_sql(tmp_path):
         select avg(wall_ms) as mean_ms, quantile_cont(wall_ms, 0.5) as p50_ms,
             quantile_cont(wall_ms, 0.9) as p90_ms, quantile_cont(wall_ms, 0.99) as p99_ms,
             max(wall_ms) as max_ms, quantile_cont(gc_ms, 0.99) as gc
-        from steps where not warmup
+        from steps where steady
     """).row(0, named=True)
     figures = run.summary()["step_time"]
     assert figures["phases"]["gc"]["p99_ms"] == pytest.approx(expected.pop("gc"))
@@ -133,27 +133,41 @@ def test_hot_lines_leave_out_a_rank_whose_steps_are_lost(tmp_path):
 
 
 def test_the_rows_of_a_large_run_are_never_stored(tmp_path, monkeypatch):
-    plans = []
+    plans, read_once = [], reduce._in_one_reading
 
     class Explaining:
         def __init__(self, connection):
             self.connection, self.table = connection, connection.table
 
         def execute(self, query):
-            if query.startswith("with recorded"):
+            if query.startswith("with step_rows"):
                 query = f"explain (analyze, format json) {query}"
                 plans.append(self.connection.execute(query).fetchall()[0][1])
             else:
                 self.connection.execute(query)
 
     def explained(connection, *args, **options):
-        return held.together(Explaining(connection), *args, **options)
+        return read_once(Explaining(connection), *args, **options)
 
-    monkeypatch.setattr(reduce, "together", explained)
+    monkeypatch.setattr(reduce, "_in_one_reading", explained)
     monkeypatch.setattr(plan, "SERIES_ROWS", 100)
     monkeypatch.setattr(plan, "CELL_ROWS", 500)
     assert analyze(build_run(tmp_path, 1000, 2)).summary.run.steps == 1000
     assert "STREAMING_FANOUT" in plans[0]
+
+
+def test_own_work_and_stalls_are_those_of_the_views(tmp_path):
+    def stall(step, rank):
+        return 1 + 80 * (step % 9 == 4) * rank + 500 * (abs(step - 60) < 4)
+
+    run, result = traceml.load(build_run(tmp_path, 100, 3, input=stall)), analyze(tmp_path)
+    own = run.sql("select avg(own_ms) from steps where steady group by rank order by 1")
+    assert result.summary.ranks.worst_own_ms == pytest.approx(own.item(-1, 0))
+    stalls = run.sql("from stalls order by attempt, step, phase")
+    assert stalls.drop("run", "rank").equals(result.aggregates.stalls)
+    # Seven slow steps in a row are a level.
+    steps = [(2, step) for step in range(4, 100, 9) if step != 58]
+    assert stalls.filter(phase="input").select("rank", "step").rows() == steps
 
 
 def test_a_killed_rank_shows_its_open_step_outside_the_figures(tmp_path):
@@ -206,6 +220,7 @@ def test_steps_that_await_their_device_times_are_counted_but_not_averaged(tmp_pa
     summary = analyze(tmp_path).summary
     assert (summary.run.steps, summary.run.clock, summary.step_time.mean_ms) == (50, "device", 100)
     assert summary.notes == ()
+    assert traceml.load(tmp_path).sql("select max(step) from steps where steady").item() == 46
 
 
 def test_the_lines_of_a_phase_add_up_to_no_more_than_the_phase(tmp_path):

@@ -1,13 +1,40 @@
 import itertools
+import re
 
+import polars as pl
 import pytest
 
 from tests.build import step_rows, write_run
 from traceml.analyzer.analyze import analyze_database
-from traceml.analyzer.diagnoses import Thresholds
 from traceml.analyzer.run import Run, open_database
+from traceml.analyzer.thresholds import Thresholds
 
-_QUERIES_RUN = set()
+# For each unit in a sentence: the endings of the columns that may hold it, and its size in each.
+_UNITS = {
+    **{unit: {"ms": ms} for unit, ms in {"ms": 1, "s": 1e3, "min": 6e4, "h": 3.6e6}.items()},
+    "days": {"ms": 8.64e7},
+    **{unit: {"bytes": 1024**n} for n, unit in enumerate(["B", "KiB", "MiB", "GiB", "TiB"])},
+    "%": {"share": 0.01, "percent": 1},
+}
+_FIGURE = re.compile(rf"(\d[\d,]*(?:\.(\d+))?) ?({'|'.join(_UNITS)})(?!\w)")
+
+
+def unsupported_figures(why, rows):
+    """The times, sizes and percentages in a sentence that are in no cell of a query's result."""
+    missing = []
+    for match in _FIGURE.finditer(why):
+        number, decimals, unit = match.groups()
+        stated, rounding = float(number.replace(",", "")), 0.501 * 10 ** -len(decimals or "")
+        cells = [
+            value / size
+            for kind, size in _UNITS[unit].items()
+            for column in rows.select(pl.selectors.numeric())
+            if kind in column.name.split("_")
+            for value in column.drop_nulls()
+        ]
+        if not any(abs(cell - stated) <= rounding for cell in cells):
+            missing.append(match[0])
+    return missing
 
 
 class Report:
@@ -20,13 +47,13 @@ class Report:
         self.ledger = {entry.name: entry.seconds for entry in self.summary.ledger}
         self.warnings = [(f.status, f.cause) for f in self.findings if f.severity != "info"]
         self.said = (self.verdict.status, self.verdict.cause)
-        self._run = Run(database)
+        self._run = Run(database, warned=True)
         for finding in self.findings:
-            if finding.sql not in _QUERIES_RUN:
-                assert len(self._run.sql(finding.sql)) or not self.summary.run.steps, finding.sql
-                _QUERIES_RUN.add(finding.sql)
+            rows = self._run.sql(finding.sql)
+            assert len(rows) or not self.summary.run.steps, finding.sql
+            assert not unsupported_figures(finding.why, rows), (finding.why, rows.to_dicts())
             for text in (finding.why, finding.next):
-                assert text.endswith(".") and len(text) < 260 and "None" not in text, text
+                assert text.endswith(".") and len(text) < 300 and "None" not in text, text
         time = self.summary.step_time
         lost_s = sum(f.lost_s or 0 for f in self.findings if f.status != "HANG")
         assert lost_s <= time.steps * (time.max_ms or 0) / 1e3
@@ -44,15 +71,37 @@ def report():
     return lambda path: Report(path, Thresholds())
 
 
-@pytest.fixture
-def diagnosed(tmp_path):
-    """Build a run as tests.build does, and diagnose it. `tables` holds its other tables."""
+def _builder(folder, clock):
     numbers = itertools.count()
 
     def build(*shape, rows=None, info=None, environment=None, tables=None, thresholds=None, **plan):
-        path = tmp_path / str(next(numbers))
+        path = folder / f"{clock}-{next(numbers)}"
         rows = step_rows(*shape, **plan) if rows is None else rows
+        rows = rows.with_columns(clock=pl.lit(clock))
         write_run(path, rows, info=info, environment=environment, **(tables or {}))
         return Report(path, thresholds or Thresholds())
 
     return build
+
+
+@pytest.fixture(params=["host", "device"])
+def clock(request):
+    return request.param
+
+
+@pytest.fixture
+def diagnosed(tmp_path, clock):
+    """Build a run as tests.build does, on each clock, and diagnose it. `tables` holds the rest."""
+    return _builder(tmp_path, clock)
+
+
+@pytest.fixture
+def on_cpu(tmp_path):
+    """`diagnosed`, for what holds on the host's clock only."""
+    return _builder(tmp_path, "host")
+
+
+@pytest.fixture
+def on_gpu(tmp_path):
+    """`diagnosed`, for what holds on a device's clock only."""
+    return _builder(tmp_path, "device")

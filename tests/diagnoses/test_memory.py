@@ -1,4 +1,5 @@
 import os
+import re
 import socket
 
 import numpy as np
@@ -142,3 +143,13 @@ def test_growth_during_start_up_is_no_leak(report, tmp_path, source, state, seco
     found = report(tmp_path)
     assert found.summary.run.state == state
     assert found.warnings == [("MEMORY CREEP", "process")] * leaks
+
+
+@pytest.mark.parametrize(("onset", "sawtooth"), [(0, 0), (110, 0), (140, 0), (110, 10)])
+def test_a_leak_has_its_onset_and_the_one_rate_since(diagnosed, onset, sawtooth):
+    def shape(step, rank):
+        return np.maximum(step - onset, 0) * 2 + step % 5 * sawtooth
+
+    creep = diagnosed(rss_bytes=memory(shape)).only("MEMORY CREEP")
+    assert creep.onset_step == (pytest.approx(onset, abs=6) if onset else None)
+    assert float(re.search(r"by (\S+) MiB a step", creep.why)[1]) == pytest.approx(2, abs=0.11)

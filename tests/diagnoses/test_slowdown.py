@@ -5,9 +5,10 @@ import polars as pl
 import pytest
 
 from tests.build import build_run
-from tests.diagnoses.plans import MIB, TABLE, during, every, samples, scaled
+from tests.diagnoses.plans import TABLE, during, every, samples, scaled
 from traceml.analyzer.analyze import analyze
-from traceml.analyzer.diagnoses import Thresholds, diagnose
+from traceml.analyzer.diagnoses import diagnose
+from traceml.analyzer.thresholds import Thresholds
 
 
 @pytest.mark.parametrize(("steps", "onset"), [(40, 20), (300, 111), (5000, 1234)])
@@ -55,31 +56,60 @@ def test_more_work_in_a_step_is_no_slowdown(diagnosed, unit):
 
 
 @pytest.mark.parametrize(("since", "slower"), [(80, 1.25), (110, 1.6)])
-def test_a_larger_batch_does_not_vouch_for_the_machines_wander(diagnosed, since, slower):
+def test_a_larger_batch_does_not_vouch_for_the_machines_speed(on_cpu, since, slower):
     """The optimizer takes as long at any batch size, so the passes seem to grow by themselves."""
     batch, speed = during(100, 200, 2, 1), during(since, 200, slower, 1)
     plan = scaled(lambda step, rank: batch(step, rank) * speed(step, rank))
     plan["optimizer"] = scaled(speed)["optimizer"]
-    assert diagnosed(samples=during(100, 200, 128, 64), **plan).said[0] == "COMPUTE-BOUND"
+    assert on_cpu(samples=during(100, 200, 128, 64), **plan).said[0] == "COMPUTE-BOUND"
     plan["backward"] = lambda step, rank: 60 * batch(step, rank) * (1 + (step >= 150))
-    assert diagnosed(samples=during(100, 200, 128, 64), **plan).verdict.onset_step == 150
+    assert on_cpu(samples=during(100, 200, 128, 64), **plan).verdict.onset_step == 150
 
 
-@pytest.mark.parametrize(("slower", "seen"), [(1.6, False), (4, True)])
-def test_one_phases_short_move_does_not_hide_a_vast_rise_of_all(diagnosed, slower, seen):
-    speed = during(120, 200, slower, 1)
-    plan = scaled(speed)
-    plan["other"] = lambda step, rank: speed(step, rank) + during(20, 40, 15)(step, rank)
-    assert (120 in [f.onset_step for f in diagnosed(**plan).findings]) == seen
+@pytest.mark.parametrize("slower", [1.2, 1.7, 4])
+def test_a_rise_of_all_phases_alike_is_listed_and_on_a_cpu_is_a_doubt(on_cpu, on_gpu, slower):
+    plan = scaled(during(120, 200, slower, 1))
+    plan["other"] = during(20, 40, 16, 1)  # one phase's short move must not hide it
+    found = on_cpu(**plan)
+    doubt = found.only("SLOWDOWN")
+    assert (doubt.onset_step, doubt.severity, doubt.lost_s) == (120, "info", None)
+    assert "the machine may be the cause" in doubt.why and found.said[0] == "COMPUTE-BOUND"
+    sure = on_gpu(**plan).verdict
+    assert sure.onset_step == 120 and sure.lost_s and "machine" not in sure.why
 
 
-@pytest.mark.parametrize(("slower", "sure"), [(1.5, False), (1.8, True)])
-def test_a_moderate_rise_of_both_passes_on_a_cpu_is_only_a_doubt(diagnosed, slower, sure):
-    found = diagnosed(**scaled(during(100, 200, slower, 1)) | {"optimizer": 8})
+def test_a_long_run_on_a_cpu_leaves_no_doubt(on_cpu):
+    assert on_cpu(2000, **scaled(during(900, 2000, 1.7, 1))).warnings == [
+        ("SLOWDOWN", "step_change")
+    ]
+
+
+@pytest.mark.parametrize(("slower", "sure"), [(1.3, False), (1.7, True)])
+def test_both_passes_may_outgrow_the_optimizer_a_little_on_a_cpu(on_cpu, slower, sure):
+    found = on_cpu(**scaled(during(100, 200, slower, 1)) | {"optimizer": 8})
     finding = found.only("SLOWDOWN")
     assert finding.onset_step == 100
     assert (finding == found.verdict) == bool(finding.lost_s) == bool(found.warnings) == sure
-    assert ("A shared CPU" in finding.why) != sure
+
+
+def test_phases_that_jump_unevenly_are_one_finding_at_the_full_cost(diagnosed):
+    found = diagnosed(forward=during(100, 200, 75, 30), backward=during(100, 200, 120, 60))
+    assert found.warnings == [("SLOWDOWN", "step_change")]
+    assert found.verdict.lost_s == pytest.approx(10.5, rel=0.05)
+
+
+@pytest.mark.parametrize("noise", [0.01, 0.1])
+@pytest.mark.parametrize("onset", [600, 1800])
+def test_a_drift_that_starts_late_has_that_onset(diagnosed, noise, onset):
+    found = diagnosed(3000, noise=noise, forward=lambda s, r: 30 + np.maximum(s - onset, 0) / 15)
+    drift = found.only("SLOWDOWN")
+    assert (drift.cause, drift.onset_step) == ("gradual", pytest.approx(onset, abs=60))
+    assert drift.lost_s == pytest.approx((3000 - onset) ** 2 / 30e3, rel=0.1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_noise_alone_makes_no_slowdown(on_gpu, seed):
+    assert [f.status for f in on_gpu(400, noise=0.2, seed=seed).findings] == ["COMPUTE-BOUND"]
 
 
 def test_a_jump_that_overshoots_costs_what_the_steps_then_took(diagnosed):
@@ -94,15 +124,21 @@ def test_alternating_steps_hide_no_jump_and_make_none(diagnosed):
     assert found.said == ("SLOWDOWN", "step_change") and abs(found.verdict.onset_step - 91) <= 1
 
 
+def test_the_short_calm_between_two_episodes_is_no_fast_spell(on_gpu):
+    found = on_gpu(400, backward=lambda s, r: 60 + 80 * ((abs(s - 200) < 30) | (abs(s - 280) < 30)))
+    changes = {(f.cause, f.onset_step) for f in found.findings if f.status == "SLOWDOWN"}
+    assert changes == {("episode", 171), ("episode", 251)}
+
+
 def test_the_end_of_a_fast_spell_is_no_slowdown(diagnosed):
     assert diagnosed(info=TABLE, **scaled(during(90, 110, 0.6, 1))).said[0] == "COMPUTE-BOUND"
     assert not diagnosed(noise=0.1, backward=during(14, 44, 25, 60)).warnings
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_a_machine_whose_speed_wanders_is_healthy(diagnosed, seed):
+def test_a_machine_whose_speed_changes_gives_no_warning(on_cpu, seed):
     speed = np.random.default_rng(seed).uniform(1, 2, size=5)
-    found = diagnosed(noise=0.1, seed=seed, **scaled(lambda step, rank: speed[step // 40]))
+    found = on_cpu(noise=0.1, seed=seed, **scaled(lambda step, rank: speed[step // 40]))
     assert found.said == ("COMPUTE-BOUND", "backward")
 
 
@@ -115,21 +151,13 @@ def restless(phase, ms):
 
 
 @pytest.mark.parametrize("phase", ["backward", "other"])
-def test_one_phase_that_slows_is_told_from_a_wandering_machine(diagnosed, phase):
-    jump = diagnosed(**restless(phase, during(90, 200, 28))).verdict
+def test_one_phase_that_slows_is_told_from_a_restless_machine(on_cpu, phase):
+    jump = on_cpu(**restless(phase, during(90, 200, 28))).verdict
     assert (jump.cause, jump.phase, jump.onset_step) == ("step_change", phase, 90)
     assert jump.speedup == pytest.approx(1.13, rel=0.03)
-    drift = diagnosed(**restless(phase, lambda step, rank: step / 6)).verdict
+    drift = on_cpu(**restless(phase, lambda step, rank: step / 6)).verdict
     assert (drift.cause, drift.phase) == ("gradual", phase)
-    assert diagnosed(**restless(phase, during(90, 200, 8))).said == ("COMPUTE-BOUND", "backward")
-
-
-def test_both_passes_may_slow_with_the_optimizer_as_witness(diagnosed):
-    plan = scaled(during(100, 200, 1.7, 1))
-    assert not diagnosed(**plan).warnings
-    plan["optimizer"] = 8
-    assert diagnosed(**plan).said == ("SLOWDOWN", "step_change")
-    assert not diagnosed(rss_bytes=every(3, 540 * MIB, 500 * MIB), **plan).warnings
+    assert on_cpu(**restless(phase, during(90, 200, 8))).said == ("COMPUTE-BOUND", "backward")
 
 
 def test_a_ramp_between_two_levels_is_one_drift(diagnosed):
@@ -161,7 +189,7 @@ def test_what_a_higher_level_drifts_is_measured_against_that_level(diagnosed):
 
 
 def test_a_slow_loader_that_runs_out_of_prefetched_batches_is_no_slowdown(diagnosed):
-    plan = {"input": lambda step, rank: 1 + 500 * (step % 4 == 0) * (step > 13), "clock": "device"}
+    plan = {"input": lambda step, rank: 1 + 500 * (step % 4 == 0) * (step > 13)}
     found = diagnosed(90, environment={"loader.num_workers": 4}, **plan)
     assert [f.cause for f in found.findings] == ["recurring_stalls"]
 
@@ -173,9 +201,9 @@ def test_tokens_that_vary_from_step_to_step_hide_no_jump(diagnosed):
     assert (verdict.cause, verdict.onset_step) == ("step_change", 120)
 
 
-def test_throttling_is_given_as_evidence(diagnosed):
+def test_throttling_is_given_as_evidence(on_gpu):
     system = samples(gpu_sm_mhz=900, gpu_throttle=lambda index, rank: "thermal" * (index >= 10))
-    found = diagnosed(clock="device", tables=system, **scaled(during(100, 200, 1.4, 1)))
+    found = on_gpu(tables=system, **scaled(during(100, 200, 1.4, 1)))
     assert "throttled (thermal)" in found.verdict.why and "cooling" in found.verdict.next
 
 

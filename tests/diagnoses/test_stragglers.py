@@ -3,7 +3,7 @@ import polars as pl
 import pytest
 
 from tests.build import step_rows
-from tests.diagnoses.plans import MIB, TABLE, every, on, samples, scaled, stacks
+from tests.diagnoses.plans import TABLE, on, samples, scaled, stacks
 
 
 def turns(ranks, ms, usual):
@@ -21,7 +21,7 @@ def test_one_slow_rank_is_blamed_and_the_waiting_is_not(diagnosed, phase, usual,
     assert found.warnings == [(f"{status} STRAGGLER", "persistent")]
     assert (found.verdict.ranks, found.verdict.phase) == ((1,), phase)
     assert found.verdict.speedup == pytest.approx(1.48, rel=0.04)
-    assert found.evidence()["rank"][0] == 1
+    assert found.evidence()[f"{phase}_ms"].to_list() == pytest.approx([usual + 50, usual], rel=0.02)
 
 
 def test_a_small_lag_is_none(diagnosed):
@@ -35,45 +35,52 @@ def test_jitter_is_no_straggler(diagnosed, ranks, noise):
     assert not diagnosed(100, ranks, noise=noise).warnings
 
 
-def test_a_core_that_is_somewhat_slower_is_no_straggler_but_a_gpu_is(diagnosed):
+def test_a_core_that_is_somewhat_slower_is_a_doubt_but_a_gpu_is_not(on_cpu, on_gpu):
     plan = scaled(on([1], 1.3, 1))
-    found = diagnosed(100, 2, **plan)
-    assert not found.warnings and "Rank 1 works 29" in found.verdict.why
+    found = on_cpu(100, 2, **plan)
+    doubt = found.only("COMPUTE STRAGGLER")
+    assert found.said[0] == "COMPUTE-BOUND" and "No rank stands out" not in found.verdict.why
+    assert (doubt.ranks, doubt.severity, doubt.lost_s) == ((1,), "info", None)
+    assert "the machine may be the cause" in doubt.why
     throttle = samples(10, 2, gpu_sm_mhz=900, gpu_throttle=lambda i, rank: "thermal" * rank)
-    verdict = diagnosed(100, 2, clock="device", tables=throttle, **plan).verdict
+    verdict = on_gpu(100, 2, tables=throttle, **plan).verdict
     assert verdict.ranks == (1,) and "throttled (thermal)" in verdict.why
+
+
+def test_a_rank_that_is_half_as_slow_again_is_no_doubt(diagnosed):
+    assert diagnosed(100, 2, **scaled(on([1], 1.5, 1))).verdict.ranks == (1,)
+
+
+def test_a_rank_that_alone_stalls_now_and_then_is_named(diagnosed):
+    stalled = np.random.default_rng(3).random((2000, 1)) < 0.03
+    found = diagnosed(2000, 8, input=lambda step, rank: 5 + 300 * stalled * (rank == 5))
+    assert (found.said, found.verdict.ranks) == (("INPUT STRAGGLER", "persistent"), (5,))
+    assert "INPUT-BOUND" not in [finding.status for finding in found.findings]
 
 
 def test_a_rank_that_is_a_quarter_slower_in_one_phase_is_found_on_a_cpu(diagnosed):
     assert diagnosed(100, 2, backward=on([1], 75, 60)).verdict.ranks == (1,)
 
 
-@pytest.mark.parametrize(("mib", "faults"), [(2, False), (40, True)])
-def test_a_heap_that_keeps_shrinking_is_a_suspect_for_a_slow_rank(diagnosed, mib, faults):
-    plan = scaled(on([1], 1.6, 1)) | {"optimizer": 8}
-    verdict = diagnosed(100, 2, rss_bytes=every(3, (500 + mib) * MIB, 500 * MIB), **plan).verdict
-    assert verdict.ranks == (1,) and ("page faults" in verdict.next) == faults
-
-
-def test_a_job_that_sleeps_has_no_wander_to_allow_for(diagnosed):
+def test_a_job_that_sleeps_is_not_slowed_by_its_machine(on_cpu):
     plan = scaled(on([1], 1.25, 1))
-    assert diagnosed(
-        100, 2, tables=samples(10, 2, thread_cpu_percent=10), **plan
-    ).verdict.ranks == (1,)
-    assert not diagnosed(100, 2, tables=samples(10, 2, thread_cpu_percent=88), **plan).warnings
+    assert on_cpu(100, 2, tables=samples(10, 2, thread_cpu_percent=10), **plan).verdict.ranks == (
+        1,
+    )
+    assert not on_cpu(100, 2, tables=samples(10, 2, thread_cpu_percent=88), **plan).warnings
 
 
 @pytest.mark.parametrize(("waiting", "found"), [(15, True), (28, False)])
-def test_a_rotating_lag_has_to_exceed_the_wait_for_a_core(diagnosed, waiting, found):
+def test_a_rotating_lag_has_to_exceed_the_wait_for_a_core(on_cpu, waiting, found):
     system = samples(20, 4, thread_cpu_percent=45, thread_runqueue_percent=waiting)
-    warnings = diagnosed(200, 4, forward=turns(4, 180, 30), tables=system).warnings
+    warnings = on_cpu(200, 4, forward=turns(4, 180, 30), tables=system).warnings
     assert (("COMPUTE STRAGGLER", "rotating") in warnings) == found
 
 
-def test_the_line_that_only_the_slow_rank_spends_time_on_is_named(diagnosed):
+def test_the_line_that_only_the_slow_rank_spends_time_on_is_named(on_cpu):
     lines = [("a.py:1 in matmul", 0), ("a.py:1 in matmul", 1)] * 2 + [("a.py:9 in extra", 1)]
     rows = [row for line, rank in lines for row in stacks("forward", line, rank)["stacks"]]
-    verdict = diagnosed(100, 2, forward=on([1], 60, 30), tables={"stacks": rows}).verdict
+    verdict = on_cpu(100, 2, forward=on([1], 60, 30), tables={"stacks": rows}).verdict
     assert verdict.location == "a.py:9 in extra"
 
 
@@ -194,9 +201,9 @@ def test_a_rank_that_turns_slow_is_a_straggler_and_no_slowdown(diagnosed):
     assert found.verdict.onset_step == 120 and "until step 170" in found.verdict.why
 
 
-def test_a_straggler_and_a_drift_are_both_found(diagnosed):
+def test_a_straggler_and_a_drift_are_both_found(on_gpu):
     plan = scaled(lambda step, rank: (1 + step / 600) * (1 + 0.5 * (rank == 5)))
-    found = diagnosed(300, 8, clock="device", **plan)
+    found = on_gpu(300, 8, **plan)
     assert [(f.status, f.cause) for f in found.findings] == [
         ("COMPUTE STRAGGLER", "persistent"),
         ("SLOWDOWN", "gradual"),
@@ -216,21 +223,6 @@ def test_waiting_that_a_table_leaves_unexplained_is_not_the_users_code(diagnosed
     rows = rows.with_columns(pl.col("other_us") + pl.col("sync_us")).drop("sync_us")
     found = diagnosed(rows=rows, info=TABLE)
     assert found.warnings == [("COMPUTE STRAGGLER", "persistent")] and found.verdict.ranks == (2,)
-
-
-def test_communication_is_what_the_last_rank_pays(diagnosed):
-    assert not diagnosed(100, 4, collective_ms=10).warnings
-    found = diagnosed(100, 4, collective_ms=50)
-    assert found.warnings == [("COMMUNICATION-BOUND", "collectives")]
-    assert found.verdict.lost_s == pytest.approx(0.05 * 99)
-
-
-def test_a_verdict_from_some_of_the_ranks_says_so(diagnosed):
-    rows = step_rows(100, 4, forward=on([3], 130, 30)).filter(pl.col("rank") < 3)
-    found = diagnosed(rows=rows, info={"world_size": 4})
-    assert found.said == ("COMMUNICATION-BOUND", None)
-    assert "3 of 4 ranks" in found.verdict.why
-    assert found.only("INSUFFICIENT DATA").cause == "ranks"
 
 
 def test_a_straggler_whose_rows_end_early_is_not_taken_for_the_network(diagnosed):

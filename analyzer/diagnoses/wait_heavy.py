@@ -1,16 +1,22 @@
 """WAIT-HEAVY: time between the steps' real work."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import polars as pl
 
 from traceml.analyzer import thresholds as limits
-from traceml.analyzer.diagnoses import queries
-from traceml.analyzer.diagnoses.budget import Budget
-from traceml.analyzer.diagnoses.evidence import COMPUTE, Evidence, sentences
-from traceml.analyzer.diagnoses.stalls import Stalls, excess, filling_steps, find_stalls
-from traceml.analyzer.formatting import duration, percent, plural, rank_list
+from traceml.analyzer.diagnoses.evidence import sql
+from traceml.analyzer.diagnoses.evidence.budget import Budget
+from traceml.analyzer.diagnoses.evidence.run import (
+    COMPUTE,
+    Evidence,
+    sentences,
+)
+from traceml.analyzer.diagnoses.evidence.stalls import Stalls, filling_steps, find_stalls
+from traceml.analyzer.formatting import duration
 from traceml.analyzer.result import Finding
+from traceml.format.schema import PHASES
 
 # For each phase: the cause, what happens, and what to do.
 _NAMED = {
@@ -42,32 +48,17 @@ _NAMED = {
 def named_waits(run: Evidence, budget: Budget) -> Iterator[Finding]:
     """Checkpoints, validation, garbage collection and recompiles."""
     for phase, (cause, subject, advice) in _NAMED.items():
-        ms = budget.has(phase)
-        if not run.matters(ms):
+        if not run.matters(ms := budget.has(phase)):
             continue
-        stalls = find_stalls(run.data.detail, pl.col(f"{phase}_max_ms"))
-        if phase in ("gc", "compile") and not run.matters(ms - stalls.hiccup_ms(run) / run.steps):
+        stalls = find_stalls(run, phase)
+        if phase in ("gc", "compile") and not run.matters(ms - stalls.hiccup_ms(run)):
             continue
         budget.take(ms, phase)
         if phase == "compile":
             ms += _around_compiles(run, budget)
-        ranks = _only_on(run, phase)
-        alone = ranks and f"Only {rank_list(ranks)} does it, and the others wait."
-        if ranks and phase == "eval":
+        if phase == "eval" and run.lone_rank(phase):
             advice = "Split validation across the ranks, or validate less often."
-        what = f"{subject} takes {percent(ms / run.wall_ms)} of the time{_rhythm(run, stalls)}."
-        yield run.loss(
-            "WAIT-HEAVY",
-            cause,
-            ms,
-            sentences(what, alone or None),
-            advice,
-            ranks=ranks,
-            period_steps=stalls.period,
-            location=run.location(phase, ranks),
-            sql=queries.slowest(phase),
-            phase=phase,
-        )
+        yield _finding(run, phase, cause, ms, stalls, subject, advice)
 
 
 def _around_compiles(run: Evidence, budget: Budget) -> float:
@@ -90,55 +81,62 @@ def user_code(run: Evidence, budget: Budget) -> Iterator[Finding]:
         ms -= run.mean["backward"]
     if not run.matters(ms) or filling_steps(run, "other"):
         return
-    stalls = find_stalls(run.data.detail, excess(pl.col("other_ms")))
-    if not run.matters(ms - stalls.hiccup_ms(run) / run.steps):
+    stalls = find_stalls(run, "other")
+    if not run.matters(ms - stalls.hiccup_ms(run)):
         return
     budget.take(ms, "other")
-    what = f"Code outside the loader, the model and the optimizer takes {run.part_in('other', ms)}"
-    recurring = 2 * stalls.total_ms > ms * len(run.data.detail)
-    what += f"{_rhythm(run, stalls)}." if recurring else "."
-    location = run.location("other")
-    own_ms, own = max(((t, name) for name, t in run.data.user_phases.rows()), default=(0.0, None))
-    cause: str | None = "user_code"
-    clue = None
+    subject = "Code outside the loader, the model and the optimizer"
     advice = "Do that work less often, or off the training thread."
-    if own_ms >= limits.LOCATION_SHARE * ms:
-        clue = f'Your phase "{own}" takes {duration(own_ms)} a step.'
-    elif "input" not in run.mean and not location:
-        cause, what = None, f"No measured phase explains {run.part(ms)}."
+    found = _finding(run, "other", "user_code", ms, stalls, subject, advice)
+    own = run.data.user_phases.filter(pl.col("ms") >= limits.MINOR_PART * ms)
+    if len(own):
+        name, own_ms = own.row(0)
+        rows = f"(select count(*) {sql.steady()})"
+        query = (
+            f"select phase, sum(ms) / {rows} as phase_ms from phases semi join ({sql.steady()}) "
+            f"using (attempt, rank, step) where phase not in {PHASES} "
+            "group by phase order by phase_ms desc limit 1"
+        )
+        why = f'{found.why} Your phase "{name}" takes {duration(own_ms)} a step.'
+        found = replace(found, why=why, sql=sql.together(found.sql, query))
+    elif not found.location and "input" not in run.mean:
+        why = f"No measured phase explains {run.part(run.mean['other'])}."
         advice = "Measure the wait for input too. It may be that, logging, or saving."
-    elif not location:
+        found = replace(found, cause=None, why=why, next=advice)
+    elif not found.location:
         advice = (
             'Find it by wrapping parts of the loop in traceml.phase("name"). A loss that is a '
             'plain function counts here, unless you wrap it in traceml.phase("forward").'
         )
-    yield run.loss(
+        found = replace(found, next=advice)
+    yield found
+
+
+def _finding(
+    run: Evidence, phase: str, cause: str, ms: float, stalls: Stalls, subject: str, advice: str
+) -> Finding:
+    ranks = run.lone_rank(phase)
+    if 2 * stalls.ms < min(ms, run.mean[phase]):
+        stalls = Stalls()
+    what = f"{subject} takes {run.part(run.mean[phase])}{_rhythm(run, stalls)}."
+    return run.loss(
         "WAIT-HEAVY",
         cause,
         ms,
-        sentences(what, clue),
+        sentences(what, run.beside_mean(phase, ms, ranks)),
         advice,
-        period_steps=stalls.period if recurring else None,
-        location=location,
-        sql=queries.lines("other") if location else queries.slowest("other"),
-        phase="other",
+        ranks=ranks,
+        period_steps=stalls.period,
+        location=run.location(phase, ranks),
+        sql=sql.together(sql.mean_step(phase), stalls.sql, sql.on_rank(phase, ranks)),
+        phase=phase,
     )
 
 
 def _rhythm(run: Evidence, stalls: Stalls) -> str:
-    each = duration(stalls.mean_ms)
+    each = duration(stalls.each_ms)
     if stalls.period:
         return f": {each} every {stalls.period:,} steps"
-    if stalls.count == len(run.data.detail):
-        return f": {each} in every step"
-    if stalls.count == 1:
-        return f": {each}, once" if run.data.width == 1 else ""
-    return f": {each} in each of {plural(stalls.count, 'step')}" if stalls.count else ""
-
-
-def _only_on(run: Evidence, phase: str) -> tuple[int, ...]:
-    """The one rank that spends time in a phase, if the others spend next to none."""
-    spent = run.data.ranks.group_by("rank").agg(pl.col(f"{phase}_ms").sum()).rows()
-    most = max(ms for _, ms in spent)
-    ranks = tuple(rank for rank, ms in spent if ms > limits.NO_PART * most)
-    return ranks if len(ranks) == 1 < len(spent) else ()
+    if not stalls.count or run.data.detail_steps:
+        return ""  # the count would be of the last steps only
+    return f": {each}, once" if stalls.count == 1 else f": {each} in each of {stalls.count:,} steps"

@@ -1,6 +1,5 @@
-"""Runs a reduction as Ray tasks, each over a range of the steps."""
+"""Runs a reduction as Ray tasks, each over a share of the run."""
 
-import dataclasses
 import logging
 import math
 import os
@@ -14,11 +13,10 @@ from urllib.parse import urlsplit
 
 import duckdb
 
-from traceml.analyzer.aggregates.queries import Mapper, Part, Reduction
-from traceml.analyzer.aggregates.scan import Rows, reducible
+from traceml.analyzer.aggregates.plan import Share
+from traceml.analyzer.aggregates.read import Mapper, Part, Reduction
 from traceml.analyzer.storage.step_range import StepRange
-from traceml.analyzer.storage.tables import OpenRun
-from traceml.analyzer.views.database import MEMORY_LIMIT, connect
+from traceml.analyzer.views.database import MEMORY_LIMIT, Database, connect
 from traceml.errors import TraceMLError, missing_extra
 from traceml.format.segments import ROW_GROUP_ROWS
 
@@ -26,27 +24,29 @@ _CONNECT_S = 10.0
 
 
 @contextmanager
-def ray_mapper(
-    address: str, connection: duckdb.DuckDBPyConnection, run: OpenRun, steps: StepRange
-) -> Iterator[Mapper]:
+def ray_mapper(address: str, database: Database) -> Iterator[Mapper]:
+    run = database.runs[0]
     if run.store.temporary:
         raise TraceMLError(
             "--ray needs a run directory that the cluster can read. Make one with: traceml import"
         )
     run.store.folder.drop_copies()  # the workers cannot see this machine's temporary files
-    rows = reducible(run, steps)
-    first, last = _bounds(connection, run, steps)
+    definitions = database.create_views()
+    ranks = sorted({state.info.rank for state in run.states}) or [0]
+    # Rough ends will do: the outer shares are open, so no row can be missed.
+    ends = f"select ifnull(min(step), 0), ifnull(max(step), 0) from steps where rank = {ranks[0]}"
+    first, last = database.connection.execute(ends).fetchall()[0]
     # Ray prints its warnings on standard output, where the result goes.
     with redirect_stdout(sys.stderr), _cluster(address) as ray:
-        shared = ray.put((run.store.folder.filesystem, run.unsealed))
-        task = ray.remote(num_cpus=1, max_retries=3)(_reduce_range)
+        shared = ray.put((run.store.folder.filesystem, run.unsealed, definitions))
+        task = ray.remote(num_cpus=1, max_retries=3)(_reduce_share)
         # Every task reads every file's footer, and whole row groups, so more tasks are not free.
         cpus = int(ray.cluster_resources().get("CPU", 1))
         count = max(2, min(cpus, math.ceil(4 * (last - first) / ROW_GROUP_ROWS)))
 
         def mapper(reduction: Reduction[Part], width: int) -> list[Part]:
             cuts = {(first + (last - first) * n // count) // width * width for n in range(1, count)}
-            shares = _shares(rows, sorted(cuts), [state.info.rank for state in run.states])
+            shares = _shares(sorted(cuts), ranks)
             try:
                 return list(ray.get([task.remote(reduction, share, shared) for share in shares]))
             except ray.exceptions.RayError as error:
@@ -61,38 +61,13 @@ def ray_mapper(
         yield mapper
 
 
-def _shares(rows: Rows, step_cuts: list[int], ranks: list[int]) -> Iterator[Rows]:
-    """Steps are compared across ranks, and samples across time, so samples are shared by rank."""
-    tasks, ranks = len(step_cuts) + 1, sorted(set(ranks)) or [0]
+def _shares(step_cuts: list[int], ranks: list[int]) -> Iterator[Share]:
+    tasks = len(step_cuts) + 1
     rank_cuts = [-(2**31), *(ranks[len(ranks) * n // tasks] for n in range(1, tasks)), 2**31]
     for ends, (low, high) in zip(
         pairwise([None, *step_cuts, None]), pairwise(rank_cuts), strict=True
     ):
-        steps, of_ranks = StepRange(*ends), f"where rank >= {low} and rank < {high}"
-        yield dataclasses.replace(
-            rows,
-            steps=steps.of(rows.steps),
-            phases=rows.phases and steps.of(rows.phases),
-            stacks=rows.stacks and f"from ({rows.stacks}) {of_ranks}",
-            system=f"from ({rows.system}) {of_ranks}",
-        )
-
-
-def _bounds(
-    connection: duckdb.DuckDBPyConnection, run: OpenRun, steps: StepRange
-) -> tuple[int, int]:
-    """Roughly the first and last step. The outer ranges are open, so no row can be missed."""
-    ends = [
-        end
-        for leader in run.leaders()
-        for end in connection.execute(f"""
-            select min(step), max(step)
-            from ({run.rows("steps", (leader.info.attempt, leader.info.rank))})
-            where {steps.condition}
-        """).fetchall()[0]
-        if end is not None
-    ]
-    return min(ends, default=0), max(ends, default=0)
+        yield Share(StepRange(*ends).condition, f"rank >= {low} and rank < {high}")
 
 
 @contextmanager
@@ -120,15 +95,13 @@ def _cluster(address: str) -> Iterator[Any]:
         ray.shutdown()
 
 
-def _reduce_range(
-    reduction: Reduction[Part],
-    rows: Rows,
-    shared: tuple[Any, dict[str, Any]],
+def _reduce_share(
+    reduction: Reduction[Part], share: Share, shared: tuple[Any, dict[str, Any], str]
 ) -> Part:
-    filesystem, unsealed = shared
-    # It stays open for the results that it holds, and closes once Ray has sent them.
-    connection = connect([filesystem])
-    connection.execute(f"set threads = 1; set memory_limit = '{MEMORY_LIMIT}'")
-    for name, table in unsealed.items():
-        connection.from_arrow(table).create(name)
-    return reduction(connection, rows)
+    filesystem, unsealed, definitions = shared
+    with connect([filesystem]) as connection:
+        connection.execute(f"set threads = 1; set memory_limit = '{MEMORY_LIMIT}'")
+        for name, table in unsealed.items():
+            connection.from_arrow(table).create(name)
+        connection.execute(definitions)
+        return reduction(connection, share)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.diagnoses.plans import during, every, samples, stacks
-from traceml.analyzer.diagnoses import Thresholds
+from traceml.analyzer.thresholds import Thresholds
 from traceml.errors import TraceMLError
 
 SLOW = ("INPUT-BOUND", "slow_fetch")
@@ -33,7 +33,7 @@ def test_stalls_that_a_median_hides_have_the_period_of_the_workers(diagnosed, wo
     assert found.verdict.period_steps == workers
     assert "num_workers" in found.verdict.why
     assert found.verdict.speedup == pytest.approx(1 + 4 / workers, rel=0.03)
-    assert found.evidence()["input_ms"].min() > 300
+    assert found.evidence()["stalls"].item() == 199 // workers
 
 
 def test_irregular_stalls_have_no_period(diagnosed):
@@ -169,6 +169,6 @@ def test_a_cache_that_fills_in_the_first_epoch_is_healthy(diagnosed, phase):
     assert found.said == ("COMPUTE-BOUND", "backward") and "cache" in found.verdict.why
 
 
-def test_one_short_pause_is_chance_and_one_long_stall_has_no_known_cause(diagnosed):
-    assert not diagnosed(40, input=during(20, 21, 600, 1)).warnings
-    assert diagnosed(40, input=during(20, 21, 5000, 1)).said == ("INPUT-BOUND", None)
+def test_one_short_pause_is_chance_and_one_long_stall_has_no_known_cause(on_cpu):
+    assert not on_cpu(40, input=during(20, 21, 600, 1)).warnings
+    assert on_cpu(40, input=during(20, 21, 5000, 1)).said == ("INPUT-BOUND", None)

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
-import polars as pl
-
 from traceml.analyzer import thresholds as limits
-from traceml.analyzer.diagnoses import queries
-from traceml.analyzer.diagnoses.budget import Budget
-from traceml.analyzer.diagnoses.evidence import COMPUTE, Evidence, sentences
-from traceml.analyzer.diagnoses.host import lost_to_loader
-from traceml.analyzer.diagnoses.stalls import Stalls, excess, filling_steps, find_stalls
+from traceml.analyzer.diagnoses.evidence import cores, sql
+from traceml.analyzer.diagnoses.evidence.budget import Budget
+from traceml.analyzer.diagnoses.evidence.run import (
+    COMPUTE,
+    Evidence,
+    sentences,
+)
+from traceml.analyzer.diagnoses.evidence.stalls import Stalls, filling_steps, find_stalls
 from traceml.analyzer.formatting import duration, percent, plural
 from traceml.analyzer.result import Finding
 
@@ -18,13 +19,10 @@ def input_bound(run: Evidence, budget: Budget) -> Iterator[Finding]:
     if not run.matters(budget.has("input")) or filling_steps(run, "input"):
         return
     epochs, stalls = _stalls(run)
-    hiccup_ms = stalls.hiccup_ms(run)
-    total = budget.has("input") - hiccup_ms / run.steps
-    # A stall on any rank holds up all of them, so it costs more than its mean over the ranks.
-    scale = max(budget.has("input") / run.mean["input"], 1) / len(run.data.detail)
-    costs = {"epoch_start": min(epochs.total_ms * scale, total)}
+    total = budget.has("input") - stalls.hiccup_ms(run)
+    costs = {"epoch_start": min(epochs.ms, total)}
     rest = total - costs["epoch_start"]
-    costs["recurring_stalls"] = min((stalls.total_ms - hiccup_ms) * scale, rest)
+    costs["recurring_stalls"] = min(stalls.ms - stalls.hiccup_ms(run), rest)
     steady_ms = rest - costs["recurring_stalls"]
     costs["slow_fetch"] = max(steady_ms - _handover_ms(run, steady_ms), 0.0)
     if stalls.period and stalls.period == run.setting("loader.num_workers"):
@@ -33,7 +31,7 @@ def input_bound(run: Evidence, budget: Budget) -> Iterator[Finding]:
     main = max(costs, key=costs.__getitem__)
     if main == "slow_fetch" or not run.matters(costs[main]):
         costs[main] += sum(ms for c, ms in costs.items() if c != main and not run.matters(ms))
-    crowding_ms = lost_to_loader(run) * budget.has(*COMPUTE)
+    crowding_ms = cores.lost_to_loader(run) * budget.has(*COMPUTE)
     for cause, ms in sorted(costs.items(), key=lambda cost: -cost[1]):
         if run.matters(ms):
             budget.take(ms, "input")
@@ -46,16 +44,14 @@ def input_bound(run: Evidence, budget: Budget) -> Iterator[Finding]:
 
 def _stalls(run: Evidence) -> tuple[Stalls, Stalls]:
     """The stalls at the start of an epoch, and the others."""
-    steps = run.data.detail.with_columns(stall=excess(pl.col("input_ms")))
-    epoch_count = int(steps["epoch_start"].sum() or 0)
-    if run.setting("loader.num_workers") and epoch_count > len(steps) / 2:
-        return Stalls(epoch_count, float(steps["input_ms"].sum())), Stalls()
-    starts = pl.col("epoch_start").fill_null(False)
-    epochs = find_stalls(steps, pl.col("stall") * starts)
-    stalls = find_stalls(steps, pl.col("stall") * ~starts)
-    if stalls.count and epochs.mean_ms < limits.EPOCH_RATIO * stalls.mean_ms:
+    steps = run.data.detail
+    if run.setting("loader.num_workers") and 2 * (steps["epoch_start"].sum() or 0) > len(steps):
+        # With epochs this short, the wait at their start is the level, and no stall.
+        return Stalls(run.mean["input"]), Stalls()
+    epochs, stalls = (find_stalls(run, "input", epoch_start=starts) for starts in (True, False))
+    if epochs.each_ms < 2 * stalls.each_ms:
         # The first fetch of an epoch is then one stall among the others.
-        epochs, stalls = Stalls(), find_stalls(steps, pl.col("stall"))
+        epochs, stalls = Stalls(), find_stalls(run, "input")
     if not stalls.period and stalls.count > limits.STALL_MOST_STEPS * len(steps):
         stalls = Stalls()
     return epochs, stalls
@@ -67,17 +63,39 @@ def _handover_ms(run: Evidence, steady_ms: float) -> float:
     if not run.setting("loader.num_workers") or (run.on_gpu and run.is_set("loader.pin_memory")):
         return 0.0
     dominant = steady_ms >= run.thresholds.critical * run.wall_ms
-    ready = limits.READY_WHEN_BEHIND if dominant else limits.READY_FETCHES
+    ready = limits.READY_FETCHES if dominant else limits.MINOR_PART
     quickest = run.data.detail["input_ms"].quantile(ready) or 0.0
     # Where it is the main cost, the remedy is to do without workers.
     main_cost = dominant and (steady_ms < limits.HANDOVER_MS or 2 * quickest > steady_ms)
     return 0.0 if main_cost or quickest > limits.HANDOVER_MS else quickest
 
 
+def _finding(
+    run: Evidence, cause: str | None, ms: float, why: str, advice: str, stalls: Stalls, *more: str
+) -> Finding:
+    ranks = run.lone_rank("input")
+    return run.loss(
+        "INPUT-BOUND",
+        cause,
+        ms,
+        sentences(why, run.beside_mean("input", ms, ranks) if ranks else None),
+        advice,
+        ranks=ranks,
+        period_steps=stalls.period,
+        location=run.location("input", ranks),
+        sql=sql.together(sql.mean_step("input"), stalls.sql, sql.on_rank("input", ranks), *more),
+        phase="input",
+    )
+
+
 def _epoch_start(run: Evidence, ms: float, epochs: Stalls) -> Finding:
     workers = int(run.setting("loader.num_workers") or 0)
     every = f", every {epochs.period:,} steps" if epochs.period else ""
-    why = f"The first batch of each epoch takes {duration(epochs.mean_ms)} to arrive{every}."
+    why = f"The first batch of each epoch takes {duration(epochs.each_ms)} longer to arrive{every}."
+    if not epochs.count:
+        why = (
+            f"Most steps begin an epoch, and waiting for input takes {run.part(run.mean['input'])}."
+        )
     if workers and not run.is_set("loader.persistent_workers"):
         why += f" The loader starts its {plural(workers, 'worker')} anew each time."
         advice = "Pass persistent_workers=True to the DataLoader, and keep one loader for the run."
@@ -86,17 +104,7 @@ def _epoch_start(run: Evidence, ms: float, epochs: Stalls) -> Finding:
             "Make epochs longer with a sampler that repeats the data, and move set-up out of the "
             "dataset's and the sampler's __iter__."
         )
-    return run.loss(
-        "INPUT-BOUND",
-        "epoch_start",
-        ms,
-        why,
-        advice,
-        period_steps=epochs.period,
-        location=run.location("input"),
-        sql=queries.slowest("input", "epoch_start"),
-        phase="input",
-    )
+    return _finding(run, "epoch_start", ms, why, advice, epochs)
 
 
 def _fetches(run: Evidence, ms: float, crowding_ms: float, stalls: Stalls | None) -> Finding:
@@ -107,22 +115,27 @@ def _fetches(run: Evidence, ms: float, crowding_ms: float, stalls: Stalls | None
     advice = _advice(run, workers, computing)
     cause: str | None = "recurring_stalls"
     if stalls is None:
-        cause, what = "slow_fetch", f"Waiting for the next batch takes {run.part_in('input', ms)}."
+        cause, what = (
+            "slow_fetch",
+            f"Waiting for the next batch takes {run.part(run.mean['input'])}.",
+        )
+        what = sentences(what, run.beside_mean("input", ms, ()))
     elif stalls.period:
-        what = f"Every {stalls.period:,} steps, a fetch stalls for {duration(stalls.mean_ms)}."
+        what = f"Every {stalls.period:,} steps, a fetch stalls for {duration(stalls.each_ms)}."
         if stalls.period == workers:
             what += f" That is num_workers: the {workers} workers cannot keep up."
     elif stalls.count > 1:
-        what = f"{stalls.count:,} fetches stalled, for {duration(stalls.mean_ms)} on average."
+        count = "Now and then," if run.data.detail_steps else f"In {stalls.count:,} steps,"
+        what = f"{count} a fetch stalled, for {duration(stalls.each_ms)} on average."
     else:
-        cause, what = None, f"One fetch stalled for {duration(stalls.total_ms)}."
+        cause, what = None, f"One fetch stalled for {duration(stalls.each_ms)}."
     if stalls is not None and workers is not None and stalls.period != workers:
         advice = "Find what those fetches have in common, such as a new shard or a large sample."
         if workers:
             advice += " A higher prefetch_factor rides out short stalls."
         elif (_idle_cores(run, 0) or 0) >= limits.IDLE_CORE:
             advice += " Loader workers would read ahead."
-    reason = None
+    reason, more = None, []
     if workers and computing is False and stalls is None and run.mean["input"] < limits.HANDOVER_MS:
         reason = "The workers are mostly idle, so this is likely the cost of handing a batch over."
         advice = "Use larger batches of fewer tensors or, if samples are quick to read, no workers."
@@ -130,20 +143,15 @@ def _fetches(run: Evidence, ms: float, crowding_ms: float, stalls: Stalls | None
         who = "The workers are" if workers else "With num_workers=0, the training process is"
         doing = "busy preparing samples" if computing else "mostly waiting, as for storage"
         reason = f"{who} {doing}" + (f" ({percent(min(busy, 1))} busy)." if workers else ".")
+        if workers:
+            load = "avg(workers_cpu_percent) + coalesce(avg(workers_runqueue_percent), 0)"
+            busy_percent = f"least(({load}) / least({workers}, avg(workers)), 100)"
+            more.append(sql.readings(run, workers_busy_percent=busy_percent))
     elif workers == 0:
         reason = "With num_workers=0, loading never overlaps training."
-    crowding = f"Training also waits {duration(crowding_ms)} a step for the cores that they use."
-    return run.loss(
-        "INPUT-BOUND",
-        cause,
-        ms + crowding_ms,
-        sentences(what, reason, crowding if crowding_ms else None),
-        advice,
-        period_steps=stalls.period if stalls else None,
-        location=run.location("input"),
-        sql=queries.slowest("input") if stalls else queries.mean_step("input"),
-        phase="input",
-    )
+    crowding = "Training also waits for the cores that they use." if crowding_ms else None
+    why = sentences(what, reason, crowding)
+    return _finding(run, cause, ms + crowding_ms, why, advice, stalls or Stalls(), *more)
 
 
 def _loading_cpu(run: Evidence, workers: int | None) -> float | None:
@@ -158,21 +166,22 @@ def _loading_cpu(run: Evidence, workers: int | None) -> float | None:
     share = run.mean["input"] / run.wall_ms
     # The thread may sleep in other phases too, so there are only bounds.
     least, most = 1 - (1 - awake) / share, awake / share
-    if least >= limits.WORKER_BUSY:
+    if least >= limits.LOADER_BUSY:
         return least
-    sleeps_as_long = abs(least) <= limits.SAME_SHARE
-    return 0.0 if sleeps_as_long or most <= limits.WORKER_WAITING else None
+    # A thread that sleeps for about as long as it fetches sleeps in its fetches.
+    sleeps_as_long = abs(least) <= 1 - limits.NEARLY_ALL
+    return 0.0 if sleeps_as_long or most <= limits.LOADER_WAITING else None
 
 
 def _computing(run: Evidence, workers: int, busy: float, stalling: bool) -> bool | None:
     """Whether those who load compute or wait. None if it could be either."""
-    if busy >= limits.WORKER_BUSY:
+    if busy >= limits.LOADER_BUSY:
         return True
     # Batches come in order, so behind one worker that is busy or gets no core, the rest are idle.
     idle = _idle_cores(run, workers)
     uneven = stalling or (idle is not None and idle < limits.IDLE_CORE)
     one_could_be_busy = busy * workers >= run.mean["input"] / run.wall_ms
-    return None if busy > limits.WORKER_WAITING or (uneven and one_could_be_busy) else False
+    return None if busy > limits.LOADER_WAITING or (uneven and one_could_be_busy) else False
 
 
 def _idle_cores(run: Evidence, workers: int) -> float | None:

@@ -10,7 +10,7 @@ import polars as pl
 
 from traceml.analyzer import thresholds as limits
 from traceml.analyzer.aggregates.frames import Aggregates
-from traceml.analyzer.formatting import duration, percent
+from traceml.analyzer.formatting import duration, percent, rank_list
 from traceml.analyzer.result import Finding
 from traceml.analyzer.storage.states import last_attempt
 from traceml.analyzer.thresholds import Thresholds
@@ -47,15 +47,16 @@ class Evidence:
     source: str | None
     steps: int  # steady steps
     wall_ms: float  # the mean steady step
+    # What a step costs the job. Ranks that do not wait for each other end with the slowest.
+    pace_ms: float
     mean: dict[str, float]  # of each measured phase, per step and rank
     readings: dict[str, float]  # means of the system samples in the steady state
     on_gpu: bool  # the phases are on a device's timeline
 
     @property
     def enough_steps(self) -> bool:
-        chosen = self.source == "profiler" or self.steps * self.wall_ms >= limits.LONG_STEPS_MS
-        least = limits.MIN_CHOSEN_STEPS if chosen else limits.MIN_STEPS
-        return self.steps >= least and self.wall_ms > 0
+        chosen = self.source == "profiler" or self.steps * self.wall_ms >= limits.SHORT_RUN_MS / 2
+        return self.steps >= (limits.REPEATS if chosen else limits.MIN_STEPS) and self.wall_ms > 0
 
     @property
     def compute_known(self) -> bool:
@@ -67,28 +68,20 @@ class Evidence:
         return sum(self.mean.get(phase, 0.0) for phase in COMPUTE)
 
     @property
-    def wanders(self) -> bool:
+    def short_on_cpu(self) -> bool:
         """Whether the machine's own changes of speed could pass for a finding."""
-        short = self.steps * self.wall_ms < limits.WANDER_RUN_MS
-        return short and not self.on_gpu and self.source != "table"
+        if self.on_gpu or self.source == "table":
+            return False
+        awake = self.share("thread_cpu") + self.share("thread_runqueue") + self.share("workers_cpu")
+        # A sleep takes as long on any machine.
+        asleep = 2 * awake * self.wall_ms < self.data.means.get("own", 0.0)
+        short = self.steps * self.wall_ms < limits.SHORT_RUN_MS
+        return short and not (asleep and "thread_cpu_percent" in self.readings)
 
     @property
     def staged(self) -> bool:
         """Whether ranks do different work, as the stages of a pipeline do."""
         return self.data.ranks["group"].drop_nulls().n_unique() > 1
-
-    def share(self, reading: str) -> float:
-        """A reading in percent as a fraction; 0 if it was not measured."""
-        return self.readings.get(f"{reading}_percent", 0.0) / 100
-
-    @property
-    def awake(self) -> float:
-        """How much of a rank's own work is on a core or waiting for one. 1 if unknown."""
-        own_ms = self.wall_ms - self.mean.get("sync", 0.0)
-        if "thread_cpu_percent" not in self.readings or own_ms <= 0:
-            return 1.0
-        share = sum(map(self.share, ("thread_cpu", "thread_runqueue", "workers_cpu")))
-        return min(share * self.wall_ms / own_ms, 1.0)
 
     @property
     def local_ranks(self) -> int:
@@ -96,29 +89,13 @@ class Evidence:
         hosts = Counter(state.info.host for state in last_attempt(self.data.states))
         return max(hosts.values(), default=1)
 
-    def matters(self, ms: float) -> bool:
-        """Whether losing `ms` in every step is worth a warning."""
-        return ms / self.wall_ms >= self.thresholds.warning - 1e-9
+    @property
+    def cores(self) -> float | None:
+        return self.readings.get("cpu_limit_cores") or self.setting("cpu.limit_cores")
 
-    def part(self, ms: float) -> str:
-        """Such as "40.0 ms of a 100 ms step (40%)"."""
-        return f"{duration(ms)} of a {duration(self.wall_ms)} step ({percent(ms / self.wall_ms)})"
-
-    def part_in(self, phase: str, ms: float) -> str:
-        """Like `part`, for a finding that may have only some of its phase."""
-        if ms >= limits.WHOLE_PHASE * self.mean[phase]:
-            return self.part(ms)
-        return f"{self.part(self.mean[phase])}, of which {duration(ms)} counts here"
-
-    def loss(
-        self, status: str, cause: str | None, ms: float, why: str, advice: str, **fields: Any
-    ) -> Finding:
-        """A finding that costs `ms` in the mean step."""
-        # Something of a step always remains, however completely one cost dwarfs the rest.
-        share = min(ms / self.wall_ms, 0.999)
-        severity = self.thresholds.severity(share + 1e-9)
-        lost_s = share * self.wall_ms * self.steps / 1e3
-        return Finding(status, cause, severity, why, advice, lost_s, 1 / (1 - share), **fields)
+    def share(self, reading: str) -> float:
+        """A reading in percent as a fraction; 0 if it was not measured."""
+        return self.readings.get(f"{reading}_percent", 0.0) / 100
 
     def setting(self, key: str) -> float | None:
         """A recorded setting that is a number."""
@@ -131,9 +108,49 @@ class Evidence:
     def is_set(self, key: str) -> bool:
         return self.data.environment.get(key, "").lower() in ("true", "1")
 
-    @property
-    def cores(self) -> float | None:
-        return self.readings.get("cpu_limit_cores") or self.setting("cpu.limit_cores")
+    def mean_on(self, timing: str, ranks: pl.Expr) -> float:
+        """The mean of a timing over the steady steps of some ranks."""
+        rows = self.data.ranks.filter(ranks)
+        return float((rows[f"{timing}_ms"] * rows["steps"]).sum()) / int(rows["steps"].sum())
+
+    def matters(self, ms: float) -> bool:
+        """Whether losing `ms` in every step is worth a warning. With too few steps, nothing is."""
+        return self.enough_steps and ms / self.pace_ms >= self.thresholds.warning - 1e-9
+
+    def part(self, ms: float) -> str:
+        """Such as "40.0 ms of a 100 ms step (40%)"."""
+        return f"{duration(ms)} of a {duration(self.wall_ms)} step ({percent(ms / self.wall_ms)})"
+
+    def loss(
+        self, status: str, cause: str | None, ms: float, why: str, advice: str, **fields: Any
+    ) -> Finding:
+        """A finding that costs `ms` in the mean step."""
+        # Something of a step always remains, however completely one cost dwarfs the rest.
+        share = min(ms / self.pace_ms, 0.999)
+        severity = self.thresholds.severity(share + 1e-9)
+        lost_s = share * self.pace_ms * self.steps / 1e3
+        return Finding(status, cause, severity, why, advice, lost_s, 1 / (1 - share), **fields)
+
+    def lone_rank(self, phase: str) -> tuple[int, ...]:
+        """The rank, if there is one, that spends over twice as long in a phase as any other."""
+        rows = pl.col("steps")
+        means = (pl.col(f"{phase}_ms") * rows).sum() / rows.sum()
+        spent = self.data.ranks.filter(rows > 0).group_by("rank").agg(ms=means).sort("ms").tail(2)
+        alone = len(spent) == 2 and spent["ms"][1] > 2 * spent["ms"][0]
+        return (spent["rank"][1],) if alone else ()
+
+    def beside_mean(self, phase: str, ms: float, ranks: Sequence[int]) -> str | None:
+        """A sentence on why a finding costs `ms`, if that is not its phase's mean time."""
+        if ranks:
+            own = duration(self.mean_on(phase, pl.col("rank").is_in(ranks)))
+            return f"On {rank_list(ranks)} it takes {own}, far more than on any other."
+        if limits.NEARLY_ALL * ms > self.mean[phase]:
+            return "It also holds up other work."
+        return (
+            "Only a part of that counts here."
+            if ms < limits.NEARLY_ALL * self.mean[phase]
+            else None
+        )
 
     def location(self, phase: str | None, ranks: Sequence[int] = ()) -> str | None:
         """The line of the user's code that the phase's stack samples point to, if they agree.
@@ -152,12 +169,10 @@ class Evidence:
         total = sum(ms for _, ms, _ in lines if ms > 0)
         seen = ((ms, line) for line, ms, count in lines if line and count >= limits.MIN_SAMPLES)
         ms, line = max(seen, default=(0.0, None))
-        return line if ms > 0 and ms >= limits.LOCATION_SHARE * total else None
+        return line if ms > max(limits.MINOR_PART * total, 0) else None
 
     def throttling(self, where: pl.Expr) -> str | None:
         """A sentence, if the GPU was held back in most samples `where`, and seldom in the rest."""
-        if "gpu_sm_mhz" not in self.readings and "gpu_util_percent" not in self.readings:
-            return None
         samples = self.data.system.filter("steady").drop_nulls("gpu_throttle")
         inside, outside = samples.filter(where), samples.filter(~where)
         held = [reason for reason in inside["gpu_throttle"] if reason]
@@ -165,35 +180,22 @@ class Evidence:
         if 2 * len(held) <= len(inside) or 2 * elsewhere > len(outside):
             return None
         reason = max(sorted(set(held)), key=held.count).replace("_", " ").replace(",", ", ")
-        return f"The GPU was throttled ({reason}) in {percent(len(held) / len(inside))} of samples."
-
-
-def _steady_samples(system: pl.DataFrame) -> pl.DataFrame:
-    """Rates are since the sample before, so the first steady one is partly about start-up."""
-    whole = system.filter("steady", pl.col("steady").shift().over("attempt", "rank"))
-    return whole if len(whole) else system.filter("steady")
+        return f"The GPU was throttled ({reason}) in most samples."
 
 
 def gather(data: Aggregates, thresholds: Thresholds) -> Evidence:
-    steps, wall_ms = int(data.series["steps"].sum()), 0.0
-    mean: dict[str, float] = {}
-    on_gpu = False
-    if steps:
-        names = ("wall", *PHASES, "gpu_busy")
-        measured = [name for name in names if data.series[f"{name}_ms"].count()]
-        totals = data.series.select(
-            (pl.col(f"{name}_ms") * pl.col("steps")).sum() for name in measured
-        )
-        mean = {name: total / steps for name, total in zip(measured, totals.row(0), strict=True)}
-        on_gpu = bool(mean.pop("gpu_busy", 0.0) or data.ranks["device_rows"].sum())
-        wall_ms = mean.pop("wall", 0.0)
-        if "sync" not in mean or mean["sync"] == 0:
-            # Ranks that do not wait for each other differ, and the job ends with the slowest.
-            spent = data.ranks.group_by("attempt").agg((pl.col("wall_ms") * pl.col("steps")).max())
-            wall_ms = max(wall_ms, float(spent["wall_ms"].sum()) / steps)
-    samples = _steady_samples(data.system) if steps else data.system
-    numbers = [name for name, kind in samples.schema.items() if kind.is_numeric()]
-    means = samples.select(pl.col(numbers).mean()).row(0, named=True) if len(samples) else {}
+    steps = int(data.series["steps"].sum())
+    mean = {phase: data.means[phase] for phase in PHASES if phase in data.means}
+    wall_ms = pace_ms = data.means.get("wall", 0.0)
+    on_gpu = bool(data.series["gpu_busy_ms"].sum() or data.ranks["device_rows"].sum())
+    if steps and not mean.get("sync"):
+        spent = data.ranks.group_by("attempt").agg((pl.col("wall_ms") * pl.col("steps")).max())
+        pace_ms = max(wall_ms, float(spent["wall_ms"].sum()) / steps)
+    samples = data.system.filter("steady") if steps else data.system
+    # Rates are since the sample before, so a rank's first steady one is partly about start-up.
+    later = samples.filter(pl.int_range(pl.len()).over("attempt", "rank") > 0)
+    samples = later if steps and len(later) else samples
+    means = samples.select(pl.selectors.numeric().mean()).row(0, named=True)
     readings = {name: v for name, v in means.items() if v is not None and math.isfinite(v)}
     source = data.states[-1].info.source if data.states else None
-    return Evidence(data, thresholds, source, steps, wall_ms, mean, readings, on_gpu)
+    return Evidence(data, thresholds, source, steps, wall_ms, pace_ms, mean, readings, on_gpu)

@@ -6,7 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from traceml.analyzer.diagnoses.evidence import Evidence
+from traceml.analyzer.aggregates.frames import Aggregates
 from traceml.analyzer.result import Finding, LedgerEntry
 from traceml.analyzer.storage.states import RankState
 
@@ -16,11 +16,11 @@ _BEFORE = ("startup", "warmup", "useful")
 _AFTER = ("unfinished_steps", "hang", "shutdown", "unmeasured", "between_attempts")
 
 
-def ledger(run: Evidence, findings: Sequence[Finding]) -> tuple[LedgerEntry, ...]:
+def ledger(data: Aggregates, findings: Sequence[Finding]) -> tuple[LedgerEntry, ...]:
     seconds: dict[str, float] = defaultdict(float)
-    states = {(state.info.attempt, state.info.rank): state for state in run.data.states}
+    states = {(state.info.attempt, state.info.rank): state for state in data.states}
     # One rank speaks for each attempt, because clocks on different hosts cannot be compared.
-    longest = run.data.ranks.sort("attempt", "total_ms", pl.col("rank") * -1)
+    longest = data.ranks.sort("attempt", "total_ms", pl.col("rank") * -1)
     rows = {row["attempt"]: row for row in longest.unique("attempt", keep="last").to_dicts()}
     previous_end = None
     for attempt in sorted({attempt for attempt, _ in states} | set(rows)):
@@ -30,8 +30,8 @@ def ledger(run: Evidence, findings: Sequence[Finding]) -> tuple[LedgerEntry, ...
         start, end = _span(state)
         if row is not None:
             _add_steps(seconds, row, state)
-        elif start is not None and end is not None:
-            seconds["unmeasured" if run.source == "watch" else "startup"] += end - start
+        elif state and start is not None and end is not None:
+            seconds["unmeasured" if state.info.source == "watch" else "startup"] += end - start
         if start is not None and previous_end is not None:
             seconds["between_attempts"] += max(start - previous_end, 0.0)
         previous_end = end
@@ -75,12 +75,12 @@ def _add_steps(seconds: dict[str, float], row: dict[str, Any], state: RankState 
     seconds["useful"] += steady
     seconds["unfinished_steps"] += max(total - warmup - steady, 0.0)
     start, end = _span(state)
-    if state is None or start is None or row["start_us"] is None:
+    if state is None or start is None or row["start_ms"] is None:
         return
     # A range of steps has no start-up before it, and no end after it.
     if row["first_step"] == 0:
-        seconds["startup"] += max(row["start_us"] / 1e6 - start, 0.0)
+        seconds["startup"] += max(row["start_ms"] / 1e3 - start, 0.0)
     last = state.heartbeat.step if state.heartbeat else None
     if row["rows"] >= (state.info.step_rows or last or 0) and end is not None:
         after = "shutdown" if state.state == "completed" else "unfinished_steps"
-        seconds[after] += max(end - row["start_us"] / 1e6 - total, 0.0)
+        seconds[after] += max(end - row["start_ms"] / 1e3 - total, 0.0)

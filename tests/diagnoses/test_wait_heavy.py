@@ -50,8 +50,8 @@ def test_what_only_rank_0_does_costs_every_rank_and_is_no_straggler(diagnosed, p
     assert found.verdict.speedup == pytest.approx(1.5, rel=0.05)
 
 
-def test_the_users_own_phase_is_named(diagnosed):
-    rows = [{"step": s, "clock": "host", "phase": "augment", "us": 38_000} for s in range(200)]
+def test_the_users_own_phase_is_named(diagnosed, clock):
+    rows = [{"step": s, "clock": clock, "phase": "augment", "us": 38_000} for s in range(200)]
     assert '"augment"' in diagnosed(other=40, tables={"phases": rows}).verdict.why
 
 
@@ -92,3 +92,18 @@ def test_validation_and_saving_are_located_where_they_are_called(phase, library,
     outer, *inner = map(calls_through, files)
     location, _ = outer(*inner, sample, threading.get_ident(), phase)
     assert location == f"{line}:2 in call"
+
+
+@pytest.mark.parametrize("phase", ["other", "gc", "input"])
+def test_what_one_rank_does_only_twice_still_names_it(diagnosed, phase):
+    found = diagnosed(200, 8, **{phase: lambda s, rank: 1 + 5000 * (s % 90 == 70) * (rank == 3)})
+    assert [finding.ranks for finding in found.findings] == [(3,)]
+    assert found.verdict.speedup == pytest.approx(1.5, rel=0.05)
+
+
+def test_logging_in_the_steps_that_save_is_a_finding_of_its_own(diagnosed):
+    def on_rank_0(step, rank):
+        return 1000 * (step % 20 == 19) * (rank == 0)
+
+    found = diagnosed(200, 8, checkpoint=on_rank_0, other=on_rank_0)
+    assert set(found.warnings) == {("WAIT-HEAVY", "checkpoint"), ("HOST STRAGGLER", "persistent")}

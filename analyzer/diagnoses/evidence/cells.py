@@ -1,11 +1,11 @@
-"""Prepares the ranks' steps for comparison: what is a rank's own work, and what is waiting."""
+"""Prepares the ranks' steps for comparison: the work that each could hold up the others with."""
 
 from statistics import median
 
 import polars as pl
 
 from traceml.analyzer import thresholds as limits
-from traceml.analyzer.diagnoses.evidence import COMPUTE, SCHEDULED, Evidence
+from traceml.analyzer.diagnoses.evidence.run import COMPUTE, SCHEDULED, Evidence
 
 # The phases in which a rank can hold up the others.
 WORK = ("input", "h2d", *COMPUTE, "gc", "other")
@@ -14,16 +14,16 @@ WORK = ("input", "h2d", *COMPUTE, "gc", "other")
 def comparable_cells(run: Evidence) -> pl.DataFrame | None:
     """The rows of steps that several ranks share, or None if there are too few.
 
-    Columns: attempt, step, key (one per step), rank, sync, own, each phase of WORK that occurs,
-    tokens and samples if they vary, and `hidden_<phase>` for waiting that was found in
-    other phases than `sync` and taken out of them.
+    Columns: attempt, step, key (one per step), rank, present (ranks in the step), sync, each phase
+    of WORK that occurs, tokens and samples if they vary, and `hidden_<phase>` for waiting that was
+    found in other phases than `sync` and taken out of them. `unclaimed` is what is left of
+    `own_ms` without that waiting and without the scheduled work, which other rules claim.
     """
     cells = run.data.cells
     if cells["rank"].n_unique() < 2:
         return None
     phases = [phase for phase in WORK if run.mean.get(phase)]
     scheduled = pl.sum_horizontal(f"{phase}_ms" for phase in SCHEDULED)
-    sync = pl.col("sync_ms").fill_null(0.0)
     step = pl.col("step")
     cells = cells.select(
         "attempt",
@@ -32,16 +32,16 @@ def comparable_cells(run: Evidence) -> pl.DataFrame | None:
         *(pl.col(f"{phase}_ms").fill_null(0.0).alias(phase) for phase in phases),
         *(unit for unit in ("tokens", "samples") if cells[unit].min() != cells[unit].max()),
         key=((step != step.shift()) | (pl.col("attempt").diff() != 0)).fill_null(True).cum_sum(),
-        sync=sync,
-        own=pl.col("wall_ms") - sync - scheduled,
+        sync=pl.col("sync_ms").fill_null(0.0),
+        unclaimed=pl.col("own_ms") - scheduled,
     ).with_columns(present=pl.len().over("key"))
     present = pl.col("present")
     # In a step that lacks the slow rank, the others' waiting looks like communication.
     shared = cells.filter(present > 1)
-    kept = shared.filter(present == present.max().over("attempt"))
-    if kept["key"].n_unique() < min(limits.MIN_DRIFT_STEPS, shared["key"].n_unique() / 2):
+    kept = shared.filter(present >= present.max().over("attempt").min())
+    if kept["key"].n_unique() < min(limits.TREND_STEPS, shared["key"].n_unique() / 2):
         kept = shared
-    if kept["key"].n_unique() < limits.MIN_CHOSEN_STEPS:
+    if kept["key"].n_unique() < limits.REPEATS:
         return None
     hiding = _hiding_places(run, phases)
     return _uncover(kept, hiding) if hiding else kept
@@ -61,7 +61,8 @@ def _hiding_places(run: Evidence, phases: list[str]) -> list[str]:
 
     places: list[str] = [phase for phase in ("other", "backward") if phase in phases]
     if len(places) == 2:
-        in_backward = raised("backward") > limits.HIDDEN_IN_BACKWARD * raised("other")
+        # A rank that is slow in backward raises that phase about as much, among two ranks.
+        in_backward = limits.NEARLY_ALL * raised("backward") > raised("other")
         return ["backward" if in_backward else "other"]
     return places
 
@@ -69,7 +70,7 @@ def _hiding_places(run: Evidence, phases: list[str]) -> list[str]:
 def _uncover(cells: pl.DataFrame, places: list[str]) -> pl.DataFrame:
     """Take out of `places` as much as another rank's lateness elsewhere accounts for."""
     extra = {phase: pl.col(phase) - pl.col(phase).min().over("key") for phase in places}
-    visible = pl.col("own") - pl.sum_horizontal(places)
+    visible = pl.col("unclaimed") - pl.sum_horizontal(places)
     cells = cells.with_columns(
         *(ms.alias(f"hidden_{phase}") for phase, ms in extra.items()),
         early=visible.max().over("key") - visible,
@@ -80,5 +81,5 @@ def _uncover(cells: pl.DataFrame, places: list[str]) -> pl.DataFrame:
     return cells.with_columns(
         *(ms.alias(f"hidden_{phase}") for phase, ms in parts.items()),
         *((pl.col(phase) - ms).alias(phase) for phase, ms in parts.items()),
-        own=pl.col("own") - hidden,
+        unclaimed=pl.col("unclaimed") - hidden,
     )

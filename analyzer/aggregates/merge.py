@@ -1,0 +1,81 @@
+"""Merges what `reduce` made of each share of a run."""
+
+from collections.abc import Sequence
+
+import polars as pl
+
+from traceml.analyzer.aggregates.reduce import STACK_ROWS, Frames
+from traceml.analyzer.storage.states import RankState
+from traceml.analyzer.storage.tables import IMPORTED
+from traceml.format.schema import TIMINGS
+
+_RANK = ("attempt", "rank")
+
+
+def joined(parts: Sequence[Frames]) -> Frames:
+    return {name: pl.concat([part[name] for part in parts], rechunk=True) for name in parts[0]}
+
+
+def ranks(frames: Frames, states: Sequence[RankState]) -> pl.DataFrame:
+    def total(name: str) -> pl.Expr:
+        """A sum that is null, as in SQL, where nothing was measured."""
+        return pl.when(pl.col(name).count() > 0).then(pl.sum(name))
+
+    sums = frames["steady"].lazy().cast({"rank": pl.Int32})
+    unsteady = frames["unsteady"].lazy()
+    if not any(state.info.source in IMPORTED for state in states):
+        unsteady = unsteady.filter(~pl.col("open"))
+    everything = pl.concat([sums, unsteady], how="diagonal")
+    overall = everything.group_by(_RANK).agg(
+        pl.sum("rows"),
+        errors=pl.col("rows").filter(~pl.col("ok")).sum(),
+        first_step=pl.min("min_step"),
+        last_step=pl.max("max_step"),
+        start_ms=pl.min("min_start_ms"),
+        total_ms=pl.sum("wall_us") / 1e3,
+        warmup_ms=pl.col("wall_us").filter("warmup").sum() / 1e3,
+        rss_peak_bytes=pl.max("max_rss_bytes"),
+        gpu_peak_bytes=pl.max_horizontal("max_gpu_peak_bytes", "max_gpu_allocated_bytes").max(),
+        gpu_alloc_retries=pl.max("max_gpu_alloc_retries"),
+        **{f"{t}_max_ms": pl.max(f"max_{t}_ms") for t in TIMINGS},
+    )
+    steady = sums.group_by(_RANK).agg(
+        steps=pl.sum("rows"),
+        device_rows=pl.sum("device_rows"),
+        **{f"{t}_ms": total(f"{t}_us") / pl.sum("rows") / 1e3 for t in (*TIMINGS, "own")},
+    )
+    places = pl.LazyFrame(
+        [(s.info.attempt, s.info.rank, s.info.host, s.info.group) for s in states],
+        schema={"attempt": pl.Int32, "rank": pl.Int32, "host": pl.String, "group": pl.String},
+        orient="row",
+    )
+    rows = overall.join(steady, on=_RANK, how="left").join(places, on=_RANK, how="left")
+    return rows.with_columns(pl.col("steps", "device_rows").fill_null(0)).sort(_RANK).collect()
+
+
+def means(steady: pl.DataFrame) -> dict[str, float]:
+    measured = [name for name in (*TIMINGS, "own") if steady[f"{name}_us"].count()]
+    rows = int(steady["rows"].sum())
+    return {name: float(steady[f"{name}_us"].sum()) / rows / 1e3 for name in measured}
+
+
+def histograms(counted: pl.DataFrame, means: dict[str, float], steady_rows: int) -> pl.DataFrame:
+    """With the timings that have one value in every row, and so were not counted."""
+    counted = counted.drop_nulls()
+    varying = set(counted["timing"].unique())
+    rest = [(t, means[t], steady_rows) for t in TIMINGS if t in means and t not in varying]
+    counted = pl.concat([counted, pl.DataFrame(rest, counted.schema, orient="row")])
+    return counted.group_by("timing", "ms").agg(pl.sum("rows")).sort("timing", "ms")
+
+
+def user_phases(sums: pl.DataFrame, steady_rows: int) -> pl.DataFrame:
+    sums = sums.drop_nulls().filter(clock="device" if "device" in sums["clock"] else "host")
+    means = sums.group_by("phase").agg(ms=pl.sum("us") / steady_rows / 1e3)
+    return means.sort("ms", "phase", descending=[True, False])
+
+
+def stacks(sums: pl.DataFrame, ranks: pl.DataFrame) -> pl.DataFrame:
+    # The samples of a rank whose steps are lost would be charged to the steps of the others.
+    sums = sums.join(ranks.filter(pl.col("steps") > 0), on=_RANK, how="semi")
+    ordered = sums.rename({"total_ms": "ms"}).sort(-pl.col("ms"), *_RANK, "phase", "location")
+    return ordered.head(STACK_ROWS)

@@ -1,0 +1,38 @@
+"""What the system samples say about who is using the cores."""
+
+from traceml.analyzer import thresholds as limits
+from traceml.analyzer.diagnoses.evidence.run import Evidence
+
+CONTENTION_ADVICE = "Stop what else runs on these cores, or give the job more of them."
+
+
+def count_of_cores(count: float) -> str:
+    return f"{count:.3g} core" + ("" if count == 1 else "s")
+
+
+def excess_threads(run: Evidence) -> float | None:
+    """PyTorch's threads in each rank, if there are more than the cores can run."""
+    threads = run.setting("torch.threads") or 1
+    # A GPU job leaves its pool of threads asleep.
+    pool = threads > 1 and not run.on_gpu
+    return threads if pool and run.cores and threads * run.local_ranks > run.cores else None
+
+
+def about_threads(run: Evidence, threads: float, cores: float) -> tuple[str, str]:
+    """A sentence on too many threads, and what to do."""
+    each = f" in each of {run.local_ranks} ranks" if run.local_ranks > 1 else ""
+    fitting = max(int(cores / run.local_ranks), 1)
+    return (
+        f"PyTorch runs {threads:.0f} threads{each} on {count_of_cores(cores)}.",
+        f"Set OMP_NUM_THREADS={fitting}, or call torch.set_num_threads({fitting}).",
+    )
+
+
+def lost_to_loader(run: Evidence) -> float:
+    """The share of compute that is a wait for cores, if a loader that is behind has filled them."""
+    waiting, running, theirs = map(run.share, ("thread_runqueue", "thread_cpu", "workers_cpu"))
+    if run.on_gpu or not run.cores or not theirs > running > 0 or excess_threads(run):
+        return 0.0
+    spare = run.cores - (theirs + run.share("cpu")) * run.local_ranks
+    behind = run.matters(run.mean.get("input", 0.0))
+    return waiting / (waiting + running) if behind and spare < limits.IDLE_CORE else 0.0

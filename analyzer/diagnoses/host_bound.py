@@ -1,0 +1,136 @@
+"""HOST-BOUND: training waits for a core, or the GPU waits for Python."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from traceml.analyzer import thresholds as limits
+from traceml.analyzer.diagnoses.evidence import cores, sql
+from traceml.analyzer.diagnoses.evidence.budget import WAITING, Budget
+from traceml.analyzer.diagnoses.evidence.run import (
+    COMPUTE,
+    SCHEDULED,
+    Evidence,
+    sentences,
+)
+from traceml.analyzer.formatting import percent, plural
+from traceml.analyzer.result import Finding, Severity
+
+
+def cpu_contention(run: Evidence, budget: Budget) -> Iterator[Finding]:
+    if cores.lost_to_loader(run):
+        return
+    threads = cores.excess_threads(run)
+    waiting, running = run.share("thread_runqueue"), run.share("thread_cpu")
+    at_quota = run.share("cpu_throttled") >= limits.THROTTLED_PERIODS
+    if waiting < (limits.CONTENDED if threads or at_quota else limits.CONTENDED_BY_OTHERS):
+        return
+    phases = [*COMPUTE, WAITING]
+    if not threads:
+        # Neighbours slow every phase. One that is a finding of its own keeps its part of the wait.
+        phases += [phase for phase in ("input", "other") if not run.matters(budget.has(phase))]
+    ms = 0.0
+    if not run.on_gpu and (threads or budget.has_contention):
+        share = waiting / (waiting + running)
+        if threads and run.share("cpu") > running:
+            # Threads that outnumber the cores also wait for each other, asleep.
+            share = max(share, 1 - running)
+        most = min(1 - running, waiting * (threads or 1))
+        ms = min(share * budget.has(*phases), most * run.wall_ms)
+    elif run.on_gpu and 2 * (_caught_up(run, "backward") or 0) >= 1:
+        # Only a GPU that runs out of work loses the time that its host does.
+        ms = min(waiting * run.wall_ms, budget.has(*COMPUTE))
+    if run.matters(ms):
+        budget.take(ms, *phases)
+        what = f"The training thread spends {percent(waiting)} of its time waiting for a core."
+        reason, advice = _competitor(run, threads, at_quota)
+        query = sql.readings(
+            run, "thread_runqueue_percent", "cpu_limit_cores", "cpu_throttled_percent"
+        )
+        yield run.loss(
+            "HOST-BOUND", "cpu_contention", ms, sentences(what, reason), advice, sql=query
+        )
+
+
+def _competitor(run: Evidence, threads: float | None, at_quota: bool) -> tuple[str | None, str]:
+    """A sentence on what takes the cores, if that is known, and what to do."""
+    ranks, workers = run.local_ranks, round(run.readings.get("workers", 0)) * run.local_ranks
+    if threads and run.cores:
+        return cores.about_threads(run, threads, run.cores)
+    if at_quota:
+        throttled = percent(run.share("cpu_throttled"))
+        return (
+            f"The job hit its CPU quota in {throttled} of scheduling periods.",
+            "Raise the CPU quota, or use fewer threads and loader workers.",
+        )
+    if run.cores and ranks > run.cores:
+        return (
+            f"{ranks:,} ranks share {cores.count_of_cores(run.cores)}.",
+            "Run fewer ranks on a host, or give the job more cores.",
+        )
+    busy = 2 * run.share("workers_cpu") >= run.share("thread_runqueue")
+    if run.cores and workers >= run.cores and busy:
+        return (
+            f"It shares {cores.count_of_cores(run.cores)} with {plural(workers, 'loader worker')}.",
+            "Use fewer loader workers, or give the job more cores.",
+        )
+    return None, cores.CONTENTION_ADVICE
+
+
+def _caught_up(run: Evidence, *phases: str) -> float | None:
+    """How often the GPU has nothing left to run at the end of a phase; the least of these."""
+    shares = (pl.mean(f"caught_up_{phase}") for phase in phases)
+    share: float | None = run.data.series.select(pl.min_horizontal(shares)).item()
+    return share
+
+
+def launch_overhead(run: Evidence, budget: Budget) -> Iterator[Finding]:
+    """On a device's timeline, the time that it idles between kernels counts as compute."""
+    compute = run.compute_ms
+    if not run.on_gpu or not run.matters(compute):
+        return
+    empty = _caught_up(run, "forward", "backward")
+    if empty is not None and 2 * empty < 1:
+        return
+    busy_ms = run.data.series.select(pl.mean("gpu_busy_ms")).item()
+    query = f"select avg(gpu_busy_ms) / avg(wall_ms) as gpu_busy_share {sql.steady()}"
+    readings = run.data.system.filter("steady")["gpu_util_percent"].count()
+    if busy_ms is None and readings >= limits.REPEATS:
+        busy_ms, query = run.share("gpu_util") * run.wall_ms, sql.readings(run, "gpu_util_percent")
+    ms = None
+    if busy_ms is not None:
+        # Any other phase may be idle throughout, so this is the least that compute can be.
+        elsewhere = sum(run.mean.get(phase, 0.0) for phase in ("input", "gc", "other", *SCHEDULED))
+        ms = max(run.wall_ms - busy_ms - elsewhere, compute - busy_ms)
+        if ms < limits.STARVED_IDLE_SHARE * compute or not run.matters(ms):
+            return
+        seen = f"it is busy {percent(busy_ms / run.wall_ms)} of the time"
+    elif empty is not None:
+        seen = f"its queue is empty after forward and after backward in {percent(empty)} of steps"
+        shares = "least(avg(caught_up_forward::int), avg(caught_up_backward::int))"
+        query = f"select {shares} as empty_queue_share {sql.steady()}"
+    else:
+        return
+    loading = run.mean.get("input", 0.0)
+    cleared = None
+    if "input" in run.mean and loading < (compute / 2 if ms is None else ms):
+        cleared = f"The loader is not the main cost ({percent(loading / run.wall_ms)})."
+    why = sentences(f"Python cannot feed the GPU: {seen}.", cleared)
+    query = sql.together(query, sql.mean_step("input"))
+    if ms is None:
+        # Without the GPU's busy time, there is no telling how much of compute is idle.
+        severity: Severity = "critical" if 2 * budget.has(*COMPUTE) > run.wall_ms else "warning"
+        yield Finding("HOST-BOUND", "launch_overhead", severity, why, _advice(run), sql=query)
+    elif run.matters(ms := budget.take(ms, *COMPUTE)):
+        yield run.loss("HOST-BOUND", "launch_overhead", ms, why, _advice(run), sql=query)
+
+
+def _advice(run: Evidence) -> str:
+    batch = run.setting("loader.batch_size")
+    compiled = run.is_set("model.compiled")
+    options = [
+        f"a larger batch (it is {batch:.0f})" if batch else "a larger batch",
+        'CUDA graphs (mode="reduce-overhead")' if compiled else "torch.compile or CUDA graphs",
+        *(() if run.is_set("optimizer.fused") else ["a fused optimizer"]),
+    ]
+    return f"Try {', '.join(options)}, and fewer .item() calls."
