@@ -1,6 +1,6 @@
 import pytest
 
-from tests.diagnoses.plans import during, samples, scaled
+from tests.analyzer.diagnoses.plans import during, samples, scaled
 
 LAUNCH = ("HOST-BOUND", "launch_overhead")
 CONTENTION = ("HOST-BOUND", "cpu_contention")

@@ -2,8 +2,8 @@ import threading
 
 import pytest
 
+from tests.analyzer.diagnoses.plans import TABLE, during, every, stacks
 from tests.build import step_rows
-from tests.diagnoses.plans import TABLE, during, every, stacks
 from tests.storage.test_stacks import calls_through
 from traceml.recorder.stacks import sample
 

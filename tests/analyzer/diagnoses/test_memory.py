@@ -5,8 +5,8 @@ import socket
 import numpy as np
 import pytest
 
+from tests.analyzer.diagnoses.plans import GIB, MIB, samples
 from tests.build import step_rows, write_run
-from tests.diagnoses.plans import GIB, MIB, samples
 from traceml.format.layout import RankInfo, write_info
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.diagnoses.plans import during, every, samples, stacks
+from tests.analyzer.diagnoses.plans import during, every, samples, stacks
 from traceml.analyzer.thresholds import Thresholds
 from traceml.errors import TraceMLError
 

@@ -4,9 +4,9 @@ import numpy as np
 import polars as pl
 import pytest
 
+from tests.analyzer.diagnoses.conftest import unsupported_figures
+from tests.analyzer.diagnoses.plans import GIB, MIB, TABLE, during, every, on, samples
 from tests.build import START_US, step_rows
-from tests.diagnoses.conftest import unsupported_figures
-from tests.diagnoses.plans import GIB, MIB, TABLE, during, every, on, samples
 from traceml.analyzer import diagnoses
 from traceml.analyzer.aggregates import plan, read
 from traceml.format.layout import Failure, Heartbeat

@@ -2,8 +2,8 @@ import numpy as np
 import polars as pl
 import pytest
 
+from tests.analyzer.diagnoses.plans import every
 from tests.build import START_US, step_rows, write_run
-from tests.diagnoses.plans import every
 from traceml.format.layout import Failure, Heartbeat, LaunchInfo, write_info
 
 NOW_US = START_US + 100 * 10**6

@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 import pytest
 
+from tests.analyzer.diagnoses.plans import TABLE, during, every, samples, scaled
 from tests.build import build_run
-from tests.diagnoses.plans import TABLE, during, every, samples, scaled
 from traceml.analyzer.analyze import analyze
 from traceml.analyzer.diagnoses import diagnose
 from traceml.analyzer.thresholds import Thresholds

@@ -2,8 +2,8 @@ import numpy as np
 import polars as pl
 import pytest
 
+from tests.analyzer.diagnoses.plans import TABLE, on, samples, scaled, stacks
 from tests.build import step_rows
-from tests.diagnoses.plans import TABLE, on, samples, scaled, stacks
 
 
 def turns(ranks, ms, usual):

@@ -1,8 +1,8 @@
 import polars as pl
 import pytest
 
+from tests.analyzer.diagnoses.plans import TABLE, on
 from tests.build import step_rows
-from tests.diagnoses.plans import TABLE, on
 
 
 def test_communication_is_what_the_last_rank_pays(diagnosed):
