@@ -89,15 +89,21 @@ def compare_summaries(base: Experiment, head: Experiment, limits: Limits) -> Com
     deltas = {} if sentences.unlike_clocks(*typical) else phases.deltas(changes, work_ratio)
     changed = verdict in _CHANGED
     cause = phases.cause(deltas, old, new) if changed else None
+    repeated = timing.are_repeated(old, new)
+    # A small phase can change plainly while the noise of the large ones hides that in the step.
+    hidden = (
+        phases.beyond_noise(old, new)
+        if repeated and deltas and not (changed or unlike_work)
+        else []
+    )
     broken = sentences.breakage("base", base.runs), sentences.breakage("head", head.runs)
     why = [
         reason,
-        sentences.how_much(
-            step, throughput if unlike_work else None, timing.are_repeated(old, new)
-        ),
+        sentences.how_much(step, throughput if unlike_work else None, repeated),
         sentences.where(cause, changes, own, unlike_work) if cause else "",
         "No one phase explains most of it." if changed and deltas and not cause else "",
         sentences.moved(deltas, step.base_ms or 0.0) if verdict != "INCONCLUSIVE" else "",
+        *(sentences.stands_out(name, changes[name]) for name in hidden if name in changes),
         *broken,
     ]
     notes = [

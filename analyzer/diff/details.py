@@ -17,9 +17,9 @@ from traceml.analyzer.diff.result import (
 )
 from traceml.analyzer.diff.thresholds import (
     LAYER_CHANGE,
+    MANY_TESTS_ERRORS,
     MEMORY_FLOOR,
     NOTABLE_SHARE,
-    SAMPLE_ERRORS,
 )
 from traceml.analyzer.diff.traceml_ai import TRACEML_AI
 from traceml.analyzer.result import Finding, Layer, Summary
@@ -79,7 +79,7 @@ def location_changes(
     for key, location in places.items():
         before, after = (totals.get(key, 0.0) for totals in times)
         error = math.sqrt((before + after) * sample_ms)
-        if abs(after - before) > max(NOTABLE_SHARE * step_ms, SAMPLE_ERRORS * error):
+        if abs(after - before) > max(NOTABLE_SHARE * step_ms, MANY_TESTS_ERRORS * error):
             changes.append(LocationChange(location, key[1], before, after))
     changes.sort(key=lambda change: -abs(change.head_ms - change.base_ms))
     return tuple(changes[:_MOST_LISTED])

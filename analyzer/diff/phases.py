@@ -1,10 +1,12 @@
 """Where a change in step time went."""
 
+import math
 from collections.abc import Sequence
 from statistics import fmean, median
 
+from traceml.analyzer.diff import noise
 from traceml.analyzer.diff.result import PhaseChange, Tails, TimeChange
-from traceml.analyzer.diff.thresholds import CAUSE_SHARE
+from traceml.analyzer.diff.thresholds import CAUSE_SHARE, MANY_TESTS_ERRORS, NOTABLE_SHARE
 from traceml.analyzer.diff.traceml_ai import TRACEML_AI
 from traceml.analyzer.diff.window import Runs, mean_ms
 from traceml.analyzer.result import PhaseTime, StepTime
@@ -75,6 +77,22 @@ def cause(changes: dict[str, float], base: Runs, head: Runs) -> str | None:
         if own and _straggler_ms(slower) - _straggler_ms(faster) > CAUSE_SHARE * abs(total):
             return max(own, key=shares.__getitem__)
     return largest if shares[largest] >= CAUSE_SHARE else None
+
+
+def beyond_noise(base: Runs, head: Runs) -> list[str]:
+    """The phases that changed by more than the repeats of both sides differ among themselves."""
+    if len({frozenset(run.times) for run in (*base, *head)}) > 1:
+        return []  # `other` then means something else on each side
+    found = []
+    for name in PHASES:
+        before, after = ([run.times.get(name, 0.0) for run in side] for side in (base, head))
+        notable = abs(fmean(after) - fmean(before)) > NOTABLE_SHARE * mean_ms(base)
+        if notable and min(*before, *after) > 0:
+            # Half of a 95% interval is about two standard errors.
+            error = noise.between_runs(before, after) / 2
+            if abs(math.log(fmean(after) / fmean(before))) > MANY_TESTS_ERRORS * error:
+                found.append(name)
+    return found
 
 
 def _straggler_ms(runs: Runs) -> float:

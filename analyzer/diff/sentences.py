@@ -72,6 +72,13 @@ def where(
     return f"{text}."
 
 
+def stands_out(name: str, phase: PhaseChange) -> str:
+    return (
+        f"By itself, {name} went from {duration(phase.base_ms)} to {duration(phase.head_ms)}, "
+        "which is beyond its own noise."
+    )
+
+
 def moved(changes: dict[str, float], step_ms: float) -> str:
     if not changes:
         return ""

@@ -32,8 +32,8 @@ CAUSE_SHARE = 0.4
 NOTABLE_SHARE = 0.02
 # Two phases can trade a few percent of the step by chance, since each has noise of its own.
 MOVED_SHARE = 0.05
-# Many functions are compared at once, so each needs more than the usual two standard errors.
-SAMPLE_ERRORS = 3.0
+# Many phases or functions are compared at once, so each needs more than two standard errors.
+MANY_TESTS_ERRORS = 3.0
 # Layers are timed in a few sampled steps only, so one must differ from itself by this much.
 LAYER_CHANGE = 0.2
 

@@ -49,6 +49,14 @@ def test_a_change_spread_over_many_phases_has_no_cause():
     assert (result.verdict, result.cause) == ("REGRESSION", None)
 
 
+def test_a_phase_that_plainly_changed_is_named_though_noise_hides_it_in_the_step():
+    base = repeats(spread=0.06, seed=3)
+    result = diff(base, repeats(spread=0.06, seed=3, input=5))
+    assert (result.verdict, result.cause) == ("NO CHANGE", None)
+    assert "By itself, input went from 0.99 ms to 5.0 ms" in result.why
+    assert "By itself" not in diff(base, repeats(spread=0.06, seed=4)).why
+
+
 def test_a_straggler_is_blamed_and_not_the_ranks_that_wait_for_it():
     def eight_ranks(worst_ms, **phases):
         ranks = Ranks(8, 100, worst_ms, 3, worst_ms - 100, (), ())
