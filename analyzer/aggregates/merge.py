@@ -22,16 +22,16 @@ def ranks(frames: Frames, states: Sequence[RankState]) -> pl.DataFrame:
         return pl.when(pl.col(name).count() > 0).then(pl.sum(name))
 
     sums = frames["steady"].lazy().cast({"rank": pl.Int32})
-    unsteady = frames["unsteady"].lazy()
+    starts = frames["unsteady"].lazy().group_by(_RANK).agg(pl.min("start_ms"))
+    unsteady = frames["unsteady"].lazy().remove("steady")
     if not any(state.info.source in IMPORTED for state in states):
-        unsteady = unsteady.filter(~pl.col("open"))
+        unsteady = unsteady.filter(pl.col("status").ne_missing("open"))
     everything = pl.concat([sums, unsteady], how="diagonal")
     overall = everything.group_by(_RANK).agg(
         pl.sum("rows"),
-        errors=pl.col("rows").filter(~pl.col("ok")).sum(),
+        errors=pl.col("rows").filter(pl.col("status") != "ok").sum(),
         first_step=pl.min("min_step"),
         last_step=pl.max("max_step"),
-        start_ms=pl.min("min_start_ms"),
         total_ms=pl.sum("wall_us") / 1e3,
         warmup_ms=pl.col("wall_us").filter("warmup").sum() / 1e3,
         rss_peak_bytes=pl.max("max_rss_bytes"),
@@ -49,7 +49,9 @@ def ranks(frames: Frames, states: Sequence[RankState]) -> pl.DataFrame:
         schema={"attempt": pl.Int32, "rank": pl.Int32, "host": pl.String, "group": pl.String},
         orient="row",
     )
-    rows = overall.join(steady, on=_RANK, how="left").join(places, on=_RANK, how="left")
+    rows = overall
+    for more in (steady, starts, places):
+        rows = rows.join(more, on=_RANK, how="left")
     return rows.with_columns(pl.col("steps", "device_rows").fill_null(0)).sort(_RANK).collect()
 
 

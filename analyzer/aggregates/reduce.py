@@ -73,17 +73,23 @@ def reduce(
     """All that grows with the run."""
     columns = _Columns(constant)
     queries = {
-        "steady": _totals(plan, columns, steady=True),
-        "unsteady": _totals(plan, columns, steady=False),
+        "steady": _totals(columns, _steady_keys(plan, columns), _PEAKS),
         "series": _series(plan, columns, "true", plan.width),
         "cells": _cells(plan, columns),
-        "warmup": _warmup(columns),
         "histograms": _histograms(columns, exact=plan.cell_steps is None),
     }
     if plan.detail_steps:
         queries["detail"] = _series(plan, columns, plan.detail_steps, 1)
-    rows = _step_rows(columns, share)
+    rows = _step_rows(columns, f"steady and {share.steps}")
     frames = _in_one_reading(connection, rows, queries, large=plan.cell_steps is not None)
+    # The few other steps, and each attempt's first steady one for the time at which it began.
+    firsts = "".join(f" or step = {attempt.first}" for attempt in plan.attempts)
+    more = ("steady", "warmup", "status", "start_ms")
+    rows = _step_rows(columns, f"(not steady{firsts}) and {share.steps}", *more)
+    keys = "attempt, rank, steady, warmup, status, min(start_ms) as start_ms"
+    maxima = [*_PEAKS, *(f"{name}_ms" for name in TIMINGS)]
+    queries = {"unsteady": _totals(columns, keys, maxima), "warmup": _warmup(columns)}
+    frames |= _in_one_reading(connection, rows, queries, large=False)
     return frames | {
         "system": frame(connection, system_means(plan, share, stretches, _READINGS)),
         "phases": frame(connection, _user_phases(plan, share)),
@@ -91,14 +97,10 @@ def reduce(
     }
 
 
-def _step_rows(columns: _Columns, share: Share) -> str:
+def _step_rows(columns: _Columns, where: str, *more: str) -> str:
     times = [f"{name}_ms" for name in (*TIMINGS, "own", *_GPU_TIMES)]
     read = filter(columns.varies, [*times, "clock", "epoch_start", *_AVERAGED, *_PEAKS])
-    return f"""
-        select attempt, rank, step, steady, warmup, start_ms, {", ".join(read)},
-            status is not distinct from 'ok' as ok, status is not distinct from 'open' as open
-        from steps where {share.steps}
-    """
+    return f"select attempt, rank, step, {', '.join([*read, *more])} from steps where {where}"
 
 
 def _in_one_reading(
@@ -120,28 +122,28 @@ def _in_one_reading(
     return {name: pl.DataFrame(connection.table(name)) for name in queries}
 
 
-def _totals(plan: Plan, columns: _Columns, *, steady: bool) -> str:
-    """Sums and extremes for each rank. The few unsteady steps are told apart by their kind."""
-    greatest = _PEAKS if steady else [*_PEAKS, *(f"{name}_ms" for name in TIMINGS)]
+def _steady_keys(plan: Plan, columns: _Columns) -> str:
+    return f"{columns.value('attempt')} as attempt, {_small('rank', plan.ranks)} as rank"
+
+
+def _totals(columns: _Columns, keys: str, maxima: Sequence[str]) -> str:
     on_device = "count(*) filter (clock = 'device')"
     if not columns.varies("clock"):
         on_device = f"if({columns.value('clock')} = 'device', count(*), 0)"
-    keys = "attempt, rank, warmup, ok, open"
-    if steady:
-        keys = f"{columns.value('attempt')} as attempt, {_small('rank', plan.ranks)} as rank"
     return f"""
         select {keys}, count(*) as rows, {on_device} as device_rows,
-            min(step) as min_step, max(step) as max_step, min(start_ms) as min_start_ms,
+            min(step) as min_step, max(step) as max_step,
             {", ".join(f"{columns.total_us(t)} as {t}_us" for t in (*TIMINGS, "own"))},
-            {", ".join(f"{columns.max(name)} as max_{name}" for name in greatest)}
-        from step_rows where {"steady" if steady else "not steady"} group by all
+            {", ".join(f"{columns.max(name)} as max_{name}" for name in maxima)}
+        from step_rows group by all
     """
 
 
 def _warmup(columns: _Columns) -> str:
     return f"""
         select attempt, step, {", ".join(map(columns.mean_ms, TIMINGS))}
-        from step_rows where warmup and ok group by all order by attempt, step limit {SERIES_ROWS}
+        from step_rows where warmup and status = 'ok'
+        group by all order by attempt, step limit {SERIES_ROWS}
     """
 
 
@@ -164,7 +166,7 @@ def _series(plan: Plan, columns: _Columns, within: str, width: int) -> str:
     return f"""
         select {columns.max("attempt")} as attempt, min(step) as step, {slowest} as slowest_step,
             ({steps})::bigint as steps, count(*) / ({steps}) as ranks, {", ".join(figures)}
-        from step_rows where steady and {within} group by {key}
+        from step_rows where {within} group by {key}
     """
 
 
@@ -191,7 +193,7 @@ def _cells(plan: Plan, columns: _Columns) -> str:
     return f"""
         select attempt, step, rank, {", ".join(times)},
             {", ".join(f"{columns.max(name)} as {name}" for name in others)}
-        from step_rows where steady and {plan.cell_steps or "true"} group by attempt, step, rank
+        from step_rows where {plan.cell_steps or "true"} group by attempt, step, rank
     """
 
 
@@ -207,8 +209,7 @@ def _histograms(columns: _Columns, *, exact: bool) -> str:
             when bucket < 49000 then (bucket - 32000) / 8 else exp((bucket - 49000) / 250) end"""
     counts = " union all ".join(
         f"""select '{name}' as timing, {bucket} as bucket, count(*) as rows
-        from (select {columns.value(f"{name}_ms")} as ms from step_rows where steady)
-        group by bucket"""
+        from (select {columns.value(f"{name}_ms")} as ms from step_rows) group by bucket"""
         for name in TIMINGS
         if columns.varies(f"{name}_ms") or name == "wall"
     )

@@ -6,9 +6,7 @@ import polars as pl
 
 from traceml.analyzer.diagnoses.evidence import sql
 from traceml.analyzer.diagnoses.evidence.budget import Budget
-from traceml.analyzer.diagnoses.evidence.run import (
-    Evidence,
-)
+from traceml.analyzer.diagnoses.evidence.run import Evidence
 from traceml.analyzer.result import Finding
 from traceml.analyzer.storage.states import last_attempt
 

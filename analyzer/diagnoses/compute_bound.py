@@ -4,12 +4,7 @@ from collections.abc import Iterator
 
 from traceml.analyzer.diagnoses.evidence import sql
 from traceml.analyzer.diagnoses.evidence.budget import Budget
-from traceml.analyzer.diagnoses.evidence.run import (
-    COMPUTE,
-    Evidence,
-    phase_name,
-    sentences,
-)
+from traceml.analyzer.diagnoses.evidence.run import COMPUTE, Evidence, phase_name, sentences
 from traceml.analyzer.diagnoses.evidence.stalls import filling_steps
 from traceml.analyzer.formatting import percent
 from traceml.analyzer.result import Finding

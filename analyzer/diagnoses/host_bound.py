@@ -7,12 +7,7 @@ import polars as pl
 from traceml.analyzer import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import cores, sql
 from traceml.analyzer.diagnoses.evidence.budget import WAITING, Budget
-from traceml.analyzer.diagnoses.evidence.run import (
-    COMPUTE,
-    SCHEDULED,
-    Evidence,
-    sentences,
-)
+from traceml.analyzer.diagnoses.evidence.run import COMPUTE, SCHEDULED, Evidence, sentences
 from traceml.analyzer.formatting import percent, plural
 from traceml.analyzer.result import Finding, Severity
 

@@ -5,11 +5,7 @@ from collections.abc import Iterator
 from traceml.analyzer import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import cores, sql
 from traceml.analyzer.diagnoses.evidence.budget import Budget
-from traceml.analyzer.diagnoses.evidence.run import (
-    COMPUTE,
-    Evidence,
-    sentences,
-)
+from traceml.analyzer.diagnoses.evidence.run import COMPUTE, Evidence, sentences
 from traceml.analyzer.diagnoses.evidence.stalls import Stalls, filling_steps, find_stalls
 from traceml.analyzer.formatting import duration, percent, plural
 from traceml.analyzer.result import Finding

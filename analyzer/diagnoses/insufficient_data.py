@@ -7,10 +7,7 @@ import polars as pl
 from traceml.analyzer import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import sql
 from traceml.analyzer.diagnoses.evidence.budget import Budget
-from traceml.analyzer.diagnoses.evidence.run import (
-    Evidence,
-    phase_name,
-)
+from traceml.analyzer.diagnoses.evidence.run import Evidence, phase_name
 from traceml.analyzer.diagnoses.evidence.stalls import find_stalls
 from traceml.analyzer.formatting import duration, plural, rank_list
 from traceml.analyzer.result import Finding

@@ -15,10 +15,7 @@ from traceml.analyzer.diagnoses.evidence.memory_limits import (
     host_usage_sql,
     setting_sql,
 )
-from traceml.analyzer.diagnoses.evidence.run import (
-    Evidence,
-    sentences,
-)
+from traceml.analyzer.diagnoses.evidence.run import Evidence, sentences
 from traceml.analyzer.formatting import duration, rank_list, size
 from traceml.analyzer.result import Finding
 
@@ -70,9 +67,8 @@ def _finding(run: Evidence, cause: str, leaks: list[Leak]) -> Finding:
     outlook = None
     if limit:
         # Ranks that leak on one host share its memory.
-        sharing = (
-            1 if cause == "gpu" else sum(hosts.get(x.rank) == hosts.get(worst.rank) for x in leaks)
-        )
+        on_host = [hosts.get(leak.rank) for leak in leaks].count(hosts.get(worst.rank))
+        sharing = 1 if cause == "gpu" else on_host
         each_ms = run.wall_ms if unit == "step" else 1e3
         left_ms = max(limit - used, 0) / (worst.rate * sharing) * each_ms
         outlook = f"At that rate it reaches the limit of {size(limit)} in {duration(left_ms)}."

@@ -12,10 +12,7 @@ from traceml.analyzer.diagnoses.evidence.memory_limits import (
     host_usage,
     host_usage_sql,
 )
-from traceml.analyzer.diagnoses.evidence.run import (
-    Evidence,
-    sentences,
-)
+from traceml.analyzer.diagnoses.evidence.run import Evidence, sentences
 from traceml.analyzer.formatting import percent, plural, size
 from traceml.analyzer.result import Finding, Severity
 

@@ -7,9 +7,7 @@ import polars as pl
 from traceml.analyzer import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import cores, sql
 from traceml.analyzer.diagnoses.evidence.budget import Budget
-from traceml.analyzer.diagnoses.evidence.run import (
-    Evidence,
-)
+from traceml.analyzer.diagnoses.evidence.run import Evidence
 from traceml.analyzer.result import Finding
 
 # Aids to debugging that slow every step: key, value, cause, why, what to do.

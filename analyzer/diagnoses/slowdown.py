@@ -1,9 +1,7 @@
 """SLOWDOWN: steps that got slower, at once, by degrees or for a while."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import pairwise
-from statistics import fmean
+from dataclasses import replace
 
 import polars as pl
 
@@ -11,47 +9,24 @@ from traceml.analyzer import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import machine, sql
 from traceml.analyzer.diagnoses.evidence.budget import UNKNOWN, WAITING, Budget
 from traceml.analyzer.diagnoses.evidence.cores import CONTENTION_ADVICE
-from traceml.analyzer.diagnoses.evidence.machine import Step
-from traceml.analyzer.diagnoses.evidence.rises import Rise, find_rises, rhythm
-from traceml.analyzer.diagnoses.evidence.run import (
-    COMPUTE,
-    SCHEDULED,
-    Evidence,
-    phase_name,
-    sentences,
-)
+from traceml.analyzer.diagnoses.evidence.losses import Loss, find_losses, step_times
+from traceml.analyzer.diagnoses.evidence.rises import Rise, rhythm
+from traceml.analyzer.diagnoses.evidence.run import COMPUTE, Evidence, phase_name, sentences
 from traceml.analyzer.formatting import duration, percent
 from traceml.analyzer.result import Finding
 
-# These name their own cause, which outranks the slowdown that they make.
-_EXPLAINED = (*SCHEDULED, "gc")
 _ADVICE = {
     "input": "Check the storage, the loader's workers, and whether the data differs there.",
     "sync": "Check the network, and what else was using it.",
     "other": "A list that is rescanned, or logging that starts late, would do that.",
 }
-_PARTS = 8  # a slow stretch is costed in this many, since its level may change
-
-
-@dataclass(frozen=True)
-class _Loss:
-    rise: Rise
-    factor: float  # by which steps got longer
-    phases: dict[str, float]  # the growth of each phase that grew
-    ms: float  # what it costs the mean step
-    alike: bool  # all phases moved alike
-
-    @property
-    def phase(self) -> str | None:
-        return max(self.phases, key=self.phases.__getitem__, default=None)
 
 
 def slowdown(run: Evidence, budget: Budget) -> Iterator[Finding]:
-    rows = _rows(run, budget)[_prefetched(run) :]
+    rows = step_times(run, budget)
     if len(rows) < limits.TREND_STEPS or not run.enough_steps:
         return
-    rows = _at_mean_work(rows)
-    for loss in _worth_listing(run, _losses(run, rows)):
+    for loss in _worth_listing(run, find_losses(run, rows)):
         waits = _rising_contention(run, rows, loss)
         if waits and waits[0] >= limits.CONTENDED_BY_OTHERS:
             continue  # it comes and goes with a contention that is reported as a whole
@@ -65,121 +40,7 @@ def slowdown(run: Evidence, budget: Budget) -> Iterator[Finding]:
             yield _finding(run, rows, replace(loss, ms=taken), waits)
 
 
-def _prefetched(run: Evidence) -> int:
-    """The first rows, in which a slow loader may still live on what it loaded during warm-up."""
-    if not run.matters(run.mean.get("input", 0.0)) or run.data.width > 1:
-        return 0
-    most = len(run.data.series) // 3
-    # A profile does not say how many workers there are.
-    workers = run.setting("loader.num_workers") or 0
-    return most if run.source == "profiler" else min(int(limits.PREFETCHED_STEPS * workers), most)
-
-
-def _rows(run: Evidence, budget: Budget) -> pl.DataFrame:
-    """The series as `work`, `ms` and its phases, without the time that has another explanation."""
-    series = run.data.series
-    straggling = pl.lit(0.0)
-    if budget.straggling is not None:
-        series = series.join_asof(
-            budget.straggling, on="step", by="attempt", strategy="nearest", check_sortedness=False
-        )
-        straggling = pl.col("ms").fill_null(0.0).clip(lower_bound=0)
-    phases = {p: pl.col(f"{p}_ms").fill_null(0.0) for p in run.mean if p not in _EXPLAINED}
-    if "sync" in phases:
-        phases["sync"] = (phases["sync"] - straggling).clip(lower_bound=0)
-    explained = pl.sum_horizontal(f"{phase}_ms" for phase in _EXPLAINED)
-    return series.select(
-        "attempt",
-        "step",
-        work=pl.col("tokens" if series["tokens"].count() else "samples").cast(pl.Float64),
-        ms=(pl.col("wall_ms") - explained - straggling).clip(lower_bound=0),
-        **{phase: value for phase, value in phases.items() if run.mean[phase]},
-    )
-
-
-def _at_mean_work(rows: pl.DataFrame) -> pl.DataFrame:
-    """The rows at the mean amount of work, if their time follows that from step to step."""
-    ms, work = pl.col("ms"), pl.col("work")
-    if rows["work"].null_count():
-        return rows
-    changing, link, slope = rows.select(
-        changing=(work.diff() != 0).mean(),
-        link=pl.corr(ms.diff(), work.diff()),
-        slope=pl.cov(ms.diff(), work.diff()) / work.diff().var() / ms.mean(),
-    ).row(0)
-    if changing < 0.5 or not link >= limits.FOLLOWS_WORK:
-        return rows
-    expected = (1 + slope * (work - work.mean())).clip(lower_bound=limits.MIN_CHANGE)
-    return rows.with_columns(pl.exclude("attempt", "step") / expected)
-
-
-def _losses(run: Evidence, rows: pl.DataFrame) -> list[_Loss]:
-    plain = _weigh(run, rows, find_rises(rows["ms"]), own=False)
-    if not run.short_on_cpu:
-        return plain
-    # The machine's changes of speed can bury the shape of one phase's rise.
-    own = _weigh(run, rows, find_rises(machine.at_one_speed(rows)), own=True)
-
-    def repeats(loss: _Loss, other: _Loss) -> bool:
-        ours, theirs = loss.rise.changing, other.rise.changing
-        return ours.start < theirs.stop and theirs.start < ours.stop and loss.ms < 2 * other.ms
-
-    plain = [loss for loss in plain if not any(repeats(loss, other) for other in own)]
-    # A rise that stays beside one of a single phase is far the larger, and includes it.
-    return plain + [
-        loss
-        for loss in own
-        if not any(
-            p.rise.cause == loss.rise.cause and repeats(loss, p) and not p.alike for p in plain
-        )
-    ]
-
-
-def _weigh(run: Evidence, rows: pl.DataFrame, rises: list[Rise], *, own: bool) -> list[_Loss]:
-    """The rises that are losses. With `own`, only what the machine's speed does not explain."""
-    losses = []
-    rounds = pl.exclude("attempt", "step").rolling_mean(
-        rhythm(rows["ms"]), center=True, min_samples=1
-    )
-    rows = rows.with_columns(rounds)
-    for rise in rises:
-        before, slow = _typical(rows, rise.before), rise.during
-        extra_ms, grown, alike = _growth(before, after := _typical(rows, rise.after), own)
-        usual_ms = max(after["ms"] - extra_ms, before["ms"])
-        if not 0 < limits.MIN_CHANGE * usual_ms <= extra_ms:
-            continue
-        # Steps that settle lower again lose less than the first did.
-        cuts = sorted({slow.start + len(slow) * part // _PARTS for part in range(_PARTS + 1)})
-        parts = (_growth(before, _typical(rows, range(*part)), own)[0] for part in pairwise(cuts))
-        ms = min(max(fmean(parts), 0.0), extra_ms) * len(slow) / len(run.data.series)
-        losses.append(_Loss(rise, 1 + extra_ms / usual_ms, grown, ms, alike))
-        # A drift, which comes last, is what remains without the others.
-        inside = pl.int_range(pl.len()).is_between(slow[0], slow[-1])
-        moved = {"ms": extra_ms, **grown}
-        rows = rows.with_columns(pl.col(name) - by * inside for name, by in moved.items())
-    return losses
-
-
-def _growth(before: Step, after: Step, own: bool) -> tuple[float, dict[str, float], bool]:
-    """The growth of a step and of its phases, and whether they moved alike."""
-    # More work takes longer, except in the optimizer, whose time follows the weights.
-    more = max(after["work"] / before["work"], 1.0) if before["work"] else 1.0
-    due = {name: ms if name == "optimizer" else ms * more for name, ms in before.items()}
-    extra_ms = after["ms"] - due.pop("ms")
-    del due["work"]
-    if own:
-        grown = machine.own_growth(due, after)
-        return sum(grown.values()), grown, False
-    grown = {phase: after[phase] - due[phase] for phase in due if after[phase] > due[phase]}
-    return extra_ms, grown, machine.moved_alike(due, after)
-
-
-def _typical(rows: pl.DataFrame, stretch: range) -> dict[str, float]:
-    medians = rows[stretch.start : stretch.stop].drop("attempt", "step").median().row(0, named=True)
-    return {name: value or 0.0 for name, value in medians.items()}
-
-
-def _worth_listing(run: Evidence, losses: list[_Loss]) -> list[_Loss]:
+def _worth_listing(run: Evidence, losses: list[Loss]) -> list[Loss]:
     lasting = [loss for loss in losses if loss.rise.cause != "episode" and loss.ms]
     episodes = [loss for loss in losses if loss.rise.cause == "episode"]
     if len(episodes) > limits.REPEATS:
@@ -210,9 +71,7 @@ def _slow_steps(run: Evidence, rows: pl.DataFrame, rise: Rise) -> str:
     return _between(rows, later if rise.cause == "gradual" else rise.during, run.data.width)
 
 
-def _rising_contention(
-    run: Evidence, rows: pl.DataFrame, loss: _Loss
-) -> tuple[float, float] | None:
+def _rising_contention(run: Evidence, rows: pl.DataFrame, loss: Loss) -> tuple[float, float] | None:
     """The usual wait for a core and that in the slow steps, if it explains most of the loss."""
     if run.on_gpu or loss.phase not in COMPUTE or "thread_runqueue_percent" not in run.readings:
         return None
@@ -251,7 +110,7 @@ def _measured(
 
 
 def _finding(
-    run: Evidence, rows: pl.DataFrame, loss: _Loss, waits: tuple[float, float] | None
+    run: Evidence, rows: pl.DataFrame, loss: Loss, waits: tuple[float, float] | None
 ) -> Finding:
     rise = loss.rise
     phase = loss.phase if run.compute_known or loss.phase != "other" else None

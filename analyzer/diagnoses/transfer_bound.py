@@ -4,10 +4,7 @@ from collections.abc import Iterator
 
 from traceml.analyzer.diagnoses.evidence import sql
 from traceml.analyzer.diagnoses.evidence.budget import Budget
-from traceml.analyzer.diagnoses.evidence.run import (
-    Evidence,
-    sentences,
-)
+from traceml.analyzer.diagnoses.evidence.run import Evidence, sentences
 from traceml.analyzer.result import Finding
 
 
@@ -16,6 +13,7 @@ def host_to_device(run: Evidence, budget: Budget) -> Iterator[Finding]:
     if not run.matters(ms):
         return
     budget.take(ms, "h2d")
+    what = f"Copies to the GPU take {run.part(run.mean['h2d'])}."
     smaller = "Send less, such as uint8 images that are converted on the GPU."
     if run.is_set("loader.pin_memory"):
         advice = f"Copy the next batch on a side stream with non_blocking=True. {smaller}"
@@ -25,9 +23,7 @@ def host_to_device(run: Evidence, budget: Budget) -> Iterator[Finding]:
         "TRANSFER-BOUND",
         "host_to_device",
         ms,
-        sentences(
-            f"Copies to the GPU take {run.part(run.mean['h2d'])}.", run.beside_mean("h2d", ms, ())
-        ),
+        sentences(what, run.beside_mean("h2d", ms, ())),
         advice,
         location=run.location("h2d"),
         sql=sql.mean_step("h2d"),

@@ -8,11 +8,7 @@ import polars as pl
 from traceml.analyzer import thresholds as limits
 from traceml.analyzer.diagnoses.evidence import sql
 from traceml.analyzer.diagnoses.evidence.budget import Budget
-from traceml.analyzer.diagnoses.evidence.run import (
-    COMPUTE,
-    Evidence,
-    sentences,
-)
+from traceml.analyzer.diagnoses.evidence.run import COMPUTE, Evidence, sentences
 from traceml.analyzer.diagnoses.evidence.stalls import Stalls, filling_steps, find_stalls
 from traceml.analyzer.formatting import duration
 from traceml.analyzer.result import Finding

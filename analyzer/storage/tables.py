@@ -96,9 +96,6 @@ class OpenRun:
                 self.unsealed[name] = pa.concat_tables(parts).combine_chunks()
                 self.connection.from_arrow(self.unsealed[name]).create(name)
 
-    def has(self, table: str) -> bool:
-        return bool(self.store.segments[table]) or table in self.unsealed_names
-
     def rows(self, table: str, of: tuple[int, int] | None = None) -> str:
         """A query for a table's recorded rows; `of` names one (attempt, rank)."""
         segments = self.store.segments[table]
@@ -161,9 +158,8 @@ class OpenRun:
             steady += " and status is not distinct from 'ok'"
         query = f"select * replace ({warmup} as warmup), {steady} as steady from ({rows})"
         if unfinished := self._open_steps():
-            query += (
-                f" union all select *, false from ({_select_rows(TABLES['steps'], unfinished)})"
-            )
+            open_steps = _select_rows(TABLES["steps"], unfinished)
+            query += f" union all select *, false from ({open_steps})"
         return query
 
     def _awaits_device(self) -> str:

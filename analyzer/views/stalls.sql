@@ -2,17 +2,21 @@
 -- around it, and made the step a fifth longer. Five slow steps in a row are a new level and no
 -- stall. A phase's time is that of its slowest rank. For `sync` it is that of the quickest, since
 -- the rest only wait for it.
-with slowest as (
-    select run, attempt, step, phase,
-        if(phase = 'sync', min(ms), max(ms)) as ms,
-        if(phase = 'sync', arg_min(rank, ms), arg_max(rank, ms)) as rank
-    from (from steps where steady) unpivot (ms for phase in (
-        wall_ms as wall, input_ms as input, h2d_ms as h2d, forward_ms as forward,
-        backward_ms as backward, sync_ms as sync, optimizer_ms as optimizer,
-        checkpoint_ms as checkpoint, eval_ms as eval, compile_ms as compile, gc_ms as gc,
-        other_ms as other
-    ))
-    group by run, attempt, step, phase
+with timings as (
+    select run, attempt, step, rank, wall_ms, input_ms, h2d_ms, forward_ms, backward_ms,
+        optimizer_ms, checkpoint_ms, eval_ms, compile_ms, gc_ms, other_ms, sync_ms as sync
+    from steps where steady
+),
+extremes as (
+    select run, attempt, step,
+        {ms: max(columns('(.*)_ms')), rank: arg_max(rank, columns('(.*)_ms'))} as "\1",
+        {ms: min(sync), rank: arg_min(rank, sync)} as sync
+    from timings group by run, attempt, step
+),
+slowest as (
+    select run, attempt, step, phase, extreme.*
+    from extremes unpivot (extreme for phase in (columns(* exclude (run, attempt, step))))
+    where extreme.ms is not null
 ),
 /* The largest of the nearby minima removes spikes of any period, and keeps edges sharp. */
 lows as (

@@ -1,6 +1,6 @@
 """Finds the ranks whose memory keeps growing, and measures since when and how fast."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from itertools import accumulate, groupby, pairwise
 
@@ -85,10 +85,12 @@ def _without_stale_end(data: Aggregates, cells: pl.DataFrame) -> pl.DataFrame:
 def _blocks(rows: pl.DataFrame, count: int, least: int) -> pl.DataFrame:
     """For each rank, lists of where each block is lowest, its lowest and highest, and its work."""
     used, length = pl.col("used"), pl.len().over(_KEYS)
+    # Several steps may share a reading, which was taken at the last of them.
+    lowest_at = pl.col("at").filter(used == used.min()).last()
     return (
         rows.filter(length >= least)
         .group_by(*_KEYS, block=pl.int_range(pl.len()).over(_KEYS) * count // length)
-        .agg(pl.col("at").get(used.arg_min()), low=used.min(), high=used.max(), work=pl.min("work"))
+        .agg(lowest_at, low=used.min(), high=used.max(), work=pl.min("work"))
         .sort(*_KEYS, "block")
         .group_by(_KEYS, maintain_order=True)
         .agg("at", "low", "high", "work")
@@ -151,9 +153,8 @@ def _measured(rows: pl.DataFrame, leak: Leak) -> Leak:
     slopes = [(before, piece) for before, piece in pairwise(found) if piece.rise > 0]
     late = next(((before, piece) for before, piece in slopes[::-1] if not before.rise), None)
     start = round(onset(*late)) if late else slopes[-1][1].start if slopes else 0
-    # The last low at that level is a reading of its own, and not the peak of a sawtooth.
-    first = next(i for i in range(min(start, len(kept) - 2), len(kept)) if lows[i] == kept[i])
-    if kept[first] == kept[-1]:
-        first, late = lows.index(kept[0]), None
+    # The last point at that level is a reading of its own, and not the peak of a sawtooth.
+    level = kept[start] if kept[start] < kept[-1] else kept[0]
+    first = min(bisect_right(kept, level) - 1, len(kept) - 2)
     readings = at[first], lows[first], at[-1], lows[-1]
     return Leak(leak.attempt, leak.rank, leak.column, leak.axis, *readings, late=bool(late))

@@ -18,17 +18,19 @@ Step = Mapping[str, float]  # the time in each phase
 
 
 def _factors(before: Step, after: Step) -> list[float]:
-    return [after[phase] / before[phase] for phase in COMPUTE if before.get(phase)]
+    # A model that was not measured is in `other`.
+    phases = COMPUTE if before.get("backward") else ("other",)
+    return [after[phase] / before[phase] for phase in phases if before.get(phase)] or [1.0]
 
 
 def own_growth(before: Step, after: Step) -> dict[str, float]:
     """How much each phase grew by more than the machine's speed explains."""
-    slower = max(median_low(_factors(before, after) or [1.0]), 1.0)
+    slower = max(median_low(_factors(before, after)), 1.0)
     return {p: after[p] - slower * before[p] for p in before if after[p] > slower * before[p]}
 
 
 def moved_alike(before: Step, after: Step) -> bool:
-    factors = _factors(before, after) or [1.0]
+    factors = _factors(before, after)
     even = median_low(factors) <= limits.SHARED_CORE * min(factors)
     return even and sum(own_growth(before, after).values()) < limits.MIN_CHANGE * sum(
         before.values()

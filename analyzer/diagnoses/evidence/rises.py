@@ -108,7 +108,7 @@ def rhythm(ms: pl.Series) -> int:
 
 
 def find_rises(ms: pl.Series) -> list[Rise]:
-    """The jumps and episodes in `ms`, in order, and then the drift that remains."""
+    """The episodes and jumps in `ms`, and then the drift that remains."""
     period = rhythm(ms)
     size = period * max(2, math.ceil(len(ms) / period / MOST_POINTS))
     points = _points(ms, period, size)
@@ -117,17 +117,19 @@ def find_rises(ms: pl.Series) -> list[Rise]:
     smooth, noise = _without_stalls(points), _relative_noise(points)
     moves = _moves(pieces(smooth, [noise * point for point in smooth]))
     grid = _Grid(ms, size, period)
-    rises, rest = [], []
+    episodes, lasting = [], []
     while moves:
         move = moves.pop(0)
         if move.rise >= _RISE and (count := _recovery(move.rise, moves)):
-            rises.append(_episode(grid, move, moves[count - 1]))
+            episodes.append(_episode(grid, move, moves[count - 1]))
             del moves[:count]
-        elif not move.sudden or abs(move.rise) < _RISE:
-            rest.append(move)
-        elif move.rise > 0:
-            rises.append(_jump(grid, move))
-    return rises + _drift(grid, rest)
+        else:
+            lasting.append(move)
+    # An edge that is small beside the slopes is a wiggle in a drift.
+    least = max(_RISE, limits.MINOR_PART * sum(move.rise for move in lasting if not move.sudden))
+    rest = [move for move in lasting if not move.sudden or abs(move.rise) < least]
+    jumps = [_jump(grid, move) for move in lasting if move.sudden and move.rise >= least]
+    return episodes + jumps + _drift(grid, rest)
 
 
 def _jump(grid: _Grid, move: _Move) -> Rise:

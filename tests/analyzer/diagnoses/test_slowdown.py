@@ -78,6 +78,11 @@ def test_a_rise_of_all_phases_alike_is_listed_and_on_a_cpu_is_a_doubt(on_cpu, on
     assert sure.onset_step == 120 and sure.lost_s and "machine" not in sure.why
 
 
+def test_a_cpu_job_whose_model_was_not_measured_gets_no_warning_for_a_rise(on_cpu):
+    found = on_cpu(forward=0, backward=0, optimizer=0, other=during(100, 200, 140, 100))
+    assert not found.warnings and found.only("SLOWDOWN").onset_step == 100
+
+
 def test_a_long_run_on_a_cpu_leaves_no_doubt(on_cpu):
     assert on_cpu(2000, **scaled(during(900, 2000, 1.7, 1))).warnings == [
         ("SLOWDOWN", "step_change")
@@ -122,6 +127,11 @@ def test_alternating_steps_hide_no_jump_and_make_none(diagnosed):
     assert diagnosed(61, info=TABLE, backward=every(2, 200, 40)).said[0] == "COMPUTE-BOUND"
     found = diagnosed(info=TABLE, backward=lambda step, r: 40 + 30 * (step % 2) + 60 * (step > 90))
     assert found.said == ("SLOWDOWN", "step_change") and abs(found.verdict.onset_step - 91) <= 1
+
+
+def test_a_wiggle_in_a_steep_drift_is_no_jump(diagnosed):
+    found = diagnosed(300, forward=lambda step, rank: 30 + step + 22 * (step > 40))
+    assert [f.cause for f in found.findings] == ["gradual"]
 
 
 def test_the_short_calm_between_two_episodes_is_no_fast_spell(on_gpu):

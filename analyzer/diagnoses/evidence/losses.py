@@ -1,0 +1,144 @@
+"""Weighs the rises in a run's step times: which are losses, in which phases, and how large."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
+
+import polars as pl
+
+from traceml.analyzer import thresholds as limits
+from traceml.analyzer.diagnoses.evidence import machine
+from traceml.analyzer.diagnoses.evidence.budget import Budget
+from traceml.analyzer.diagnoses.evidence.machine import Step
+from traceml.analyzer.diagnoses.evidence.rises import Rise, find_rises, rhythm
+from traceml.analyzer.diagnoses.evidence.run import SCHEDULED, Evidence
+
+# These name their own cause, which outranks the slowdown that they make.
+_EXPLAINED = (*SCHEDULED, "gc")
+_PARTS = 8  # a slow stretch is costed in this many, since its level may change
+
+
+@dataclass(frozen=True)
+class Loss:
+    rise: Rise
+    factor: float  # by which steps got longer
+    phases: dict[str, float]  # the growth of each phase that grew
+    ms: float  # what it costs the mean step
+    alike: bool  # all phases moved alike
+
+    @property
+    def phase(self) -> str | None:
+        return max(self.phases, key=self.phases.__getitem__, default=None)
+
+
+def step_times(run: Evidence, budget: Budget) -> pl.DataFrame:
+    """The series as `work`, `ms` and its phases, without the time that has another explanation."""
+    series = run.data.series
+    straggling = pl.lit(0.0)
+    if budget.straggling is not None:
+        series = series.join_asof(
+            budget.straggling, on="step", by="attempt", strategy="nearest", check_sortedness=False
+        )
+        straggling = pl.col("ms").fill_null(0.0).clip(lower_bound=0)
+    phases = {p: pl.col(f"{p}_ms").fill_null(0.0) for p in run.mean if p not in _EXPLAINED}
+    if "sync" in phases:
+        phases["sync"] = (phases["sync"] - straggling).clip(lower_bound=0)
+    explained = pl.sum_horizontal(f"{phase}_ms" for phase in _EXPLAINED)
+    rows = series.select(
+        "attempt",
+        "step",
+        work=pl.col("tokens" if series["tokens"].count() else "samples").cast(pl.Float64),
+        ms=(pl.col("wall_ms") - explained - straggling).clip(lower_bound=0),
+        **{phase: value for phase, value in phases.items() if run.mean[phase]},
+    )
+    return _at_mean_work(rows[_prefetched(run) :])
+
+
+def _prefetched(run: Evidence) -> int:
+    """The first rows, in which a slow loader may still live on what it loaded during warm-up."""
+    if not run.matters(run.mean.get("input", 0.0)) or run.data.width > 1:
+        return 0
+    steps = limits.PREFETCHED_STEPS * int(run.setting("loader.num_workers") or 0)
+    if run.source == "profiler":
+        steps = limits.TREND_STEPS  # a profile does not say how many workers there are
+    return min(steps, len(run.data.series) // 3)
+
+
+def _at_mean_work(rows: pl.DataFrame) -> pl.DataFrame:
+    """The rows at the mean amount of work, if their time follows that from step to step."""
+    ms, work = pl.col("ms"), pl.col("work")
+    if rows["work"].null_count() or len(rows) < limits.TREND_STEPS:
+        return rows
+    changing, link, slope = rows.select(
+        changing=(work.diff() != 0).mean(),
+        link=pl.corr(ms.diff(), work.diff()),
+        slope=pl.cov(ms.diff(), work.diff()) / work.diff().var() / ms.mean(),
+    ).row(0)
+    if changing < 0.5 or not link >= limits.FOLLOWS_WORK:
+        return rows
+    expected = (1 + slope * (work - work.mean())).clip(lower_bound=limits.MIN_CHANGE)
+    return rows.with_columns(pl.exclude("attempt", "step") / expected)
+
+
+def find_losses(run: Evidence, rows: pl.DataFrame) -> list[Loss]:
+    plain = _weigh(run, rows, find_rises(rows["ms"]), own=False)
+    if not run.short_on_cpu:
+        return plain
+    # The machine's changes of speed can bury the shape of one phase's rise.
+    own = _weigh(run, rows, find_rises(machine.at_one_speed(rows)), own=True)
+
+    def repeats(loss: Loss, other: Loss) -> bool:
+        ours, theirs = loss.rise.changing, other.rise.changing
+        return ours.start < theirs.stop and theirs.start < ours.stop and loss.ms < 2 * other.ms
+
+    plain = [loss for loss in plain if not any(repeats(loss, other) for other in own)]
+    # Where one phase's rise is the lesser part of a rise that is no doubt, that one includes it.
+    return plain + [
+        loss
+        for loss in own
+        if not any(
+            p.rise.cause == loss.rise.cause and repeats(loss, p) and not p.alike for p in plain
+        )
+    ]
+
+
+def _weigh(run: Evidence, rows: pl.DataFrame, rises: list[Rise], *, own: bool) -> list[Loss]:
+    """The rises that are losses. With `own`, only what the machine's speed does not explain."""
+    losses = []
+    period, times = rhythm(rows["ms"]), pl.exclude("attempt", "step")
+    rows = rows.with_columns(times.rolling_mean(period, center=True, min_samples=1))
+    for rise in rises:
+        before, slow = _typical(rows, rise.before), rise.during
+        extra_ms, grown, alike = _growth(before, after := _typical(rows, rise.after), own)
+        usual_ms = max(after["ms"] - extra_ms, before["ms"])
+        if not 0 < limits.MIN_CHANGE * usual_ms <= extra_ms:
+            continue
+        # Steps that settle lower again lose less than the first did.
+        cuts = sorted({slow.start + len(slow) * part // _PARTS for part in range(_PARTS + 1)})
+        parts = (_growth(before, _typical(rows, range(*part)), own)[0] for part in pairwise(cuts))
+        ms = min(max(fmean(parts), 0.0), extra_ms) * len(slow) / len(run.data.series)
+        losses.append(Loss(rise, 1 + extra_ms / usual_ms, grown, ms, alike))
+        # A drift, which comes last, is what remains without the others.
+        inside = pl.int_range(pl.len()).is_between(slow[0], slow[-1])
+        moved = {"ms": extra_ms, **grown}
+        rows = rows.with_columns(pl.col(name) - by * inside for name, by in moved.items())
+    return losses
+
+
+def _growth(before: Step, after: Step, own: bool) -> tuple[float, dict[str, float], bool]:
+    """The growth of a step and of its phases, and whether they moved alike."""
+    # More work takes longer, except in the optimizer, whose time follows the weights.
+    more = max(after["work"] / before["work"], 1.0) if before["work"] else 1.0
+    due = {name: ms if name == "optimizer" else ms * more for name, ms in before.items()}
+    extra_ms = after["ms"] - due.pop("ms")
+    del due["work"]
+    if own:
+        grown = machine.own_growth(due, after)
+        return sum(grown.values()), grown, False
+    grown = {phase: after[phase] - due[phase] for phase in due if after[phase] > due[phase]}
+    return extra_ms, grown, machine.moved_alike(due, after)
+
+
+def _typical(rows: pl.DataFrame, stretch: range) -> dict[str, float]:
+    medians = rows[stretch.start : stretch.stop].drop("attempt", "step").median().row(0, named=True)
+    return {name: value or 0.0 for name, value in medians.items()}
