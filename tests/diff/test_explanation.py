@@ -7,7 +7,7 @@ from rich.cells import cell_len
 
 from tests.diff.summaries import FINE, compared, diff, repeats, summary
 from traceml.analyzer.diff.result import Pair, Setting
-from traceml.analyzer.report.formats import render_diff
+from traceml.analyzer.report.diff_formats import render_diff
 from traceml.analyzer.result import Finding, Layer, Layers, LedgerEntry, Location, Ranks
 
 STALLS = Finding("INPUT-BOUND", "recurring_stalls", "critical", "Every 8th fetch stalls.", "")

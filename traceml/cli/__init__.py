@@ -1,5 +1,6 @@
 """The `traceml` command. Each command imports its work when it runs, which keeps `--help` fast."""
 
+import gc
 import io
 import os
 import sys
@@ -66,3 +67,6 @@ def main() -> None:
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough. Python would flush to it again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    finally:
+        # At exit Python would search the libraries' many objects for garbage, to no purpose.
+        gc.freeze()

@@ -45,7 +45,7 @@ def diff(
     from traceml.analyzer.diff.gates import exit_code
     from traceml.analyzer.diff.sides import compare
     from traceml.analyzer.escaping import printable
-    from traceml.analyzer.report.formats import render_diff
+    from traceml.analyzer.report.diff_formats import render_diff
 
     check_outputs(format, outputs)
     limits = Limits(noise_floor, fail_above, fail_memory_above)

@@ -1,4 +1,4 @@
-"""A diff as text that fits 80 columns, or as Markdown for a pull request."""
+"""A diff in any format. Text fits 80 columns, and Markdown a pull request."""
 
 import dataclasses
 
@@ -6,15 +6,28 @@ import rich.table
 from rich.console import RenderableType
 from rich.text import Text
 
-from traceml.analyzer.diff.result import Diff
+from traceml.analyzer.diff.result import Comparison, Diff
 from traceml.analyzer.escaping import markdown, printable
 from traceml.analyzer.report.colours import DIFF_SEVERITIES, SEVERITY_COLOURS
 from traceml.analyzer.report.diff_tables import headline, tables
 from traceml.analyzer.report.tables import Table, markdown_table
 from traceml.analyzer.report.terminal import LABEL, WIDTH, draw, labelled
+from traceml.analyzer.result import to_json
 
 
-def diff_text(diff: Diff, colour: bool) -> str:
+def render_diff(comparison: Comparison, format: str, colour: bool = False) -> str:
+    if format == "json":
+        return to_json(comparison.diff)
+    if format == "markdown":
+        return _markdown(comparison.diff)
+    if format == "html":
+        from traceml.analyzer.report.html import diff_html
+
+        return diff_html(comparison)
+    return _text(comparison.diff, colour)
+
+
+def _text(diff: Diff, colour: bool) -> str:
     parts: list[RenderableType] = []
     for label, text in headline(diff):
         lines = labelled(label, text)
@@ -44,7 +57,7 @@ def _drawn(table: Table) -> rich.table.Table:
     return drawn
 
 
-def diff_markdown(diff: Diff) -> str:
+def _markdown(diff: Diff) -> str:
     lines = [f"## TraceML diff: {diff.verdict}", "", markdown(diff.why), ""]
     lines += [
         f"- **{label}:** {markdown(text.replace(' -> ', ' → '))}"
