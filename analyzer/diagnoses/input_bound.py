@@ -69,7 +69,7 @@ def _handover_ms(run: Evidence, steady_ms: float) -> float:
 def _finding(
     run: Evidence, cause: str | None, ms: float, why: str, advice: str, stalls: Stalls, *more: str
 ) -> Finding:
-    ranks = run.lone_rank("input")
+    ranks = run.lone_rank("input", ms)
     return run.loss(
         "INPUT-BOUND",
         cause,
@@ -89,9 +89,7 @@ def _epoch_start(run: Evidence, ms: float, epochs: Stalls) -> Finding:
     every = f", every {epochs.period:,} steps" if epochs.period else ""
     why = f"The first batch of each epoch takes {duration(epochs.each_ms)} longer to arrive{every}."
     if not epochs.count:
-        why = (
-            f"Most steps begin an epoch, and waiting for input takes {run.part(run.mean['input'])}."
-        )
+        why = f"Most steps begin an epoch, and input takes {run.part(run.mean['input'])}."
     if workers and not run.is_set("loader.persistent_workers"):
         why += f" The loader starts its {plural(workers, 'worker')} anew each time."
         advice = "Pass persistent_workers=True to the DataLoader, and keep one loader for the run."
@@ -111,11 +109,8 @@ def _fetches(run: Evidence, ms: float, crowding_ms: float, stalls: Stalls | None
     advice = _advice(run, workers, computing)
     cause: str | None = "recurring_stalls"
     if stalls is None:
-        cause, what = (
-            "slow_fetch",
-            f"Waiting for the next batch takes {run.part(run.mean['input'])}.",
-        )
-        what = sentences(what, run.beside_mean("input", ms, ()))
+        what = f"Waiting for the next batch takes {run.part(run.mean['input'])}."
+        cause, what = "slow_fetch", sentences(what, run.beside_mean("input", ms, ()))
     elif stalls.period:
         what = f"Every {stalls.period:,} steps, a fetch stalls for {duration(stalls.each_ms)}."
         if stalls.period == workers:

@@ -52,7 +52,7 @@ def named_waits(run: Evidence, budget: Budget) -> Iterator[Finding]:
         budget.take(ms, phase)
         if phase == "compile":
             ms += _around_compiles(run, budget)
-        if phase == "eval" and run.lone_rank(phase):
+        if phase == "eval" and run.lone_rank(phase, ms):
             advice = "Split validation across the ranks, or validate less often."
         yield _finding(run, phase, cause, ms, stalls, subject, advice)
 
@@ -111,7 +111,7 @@ def user_code(run: Evidence, budget: Budget) -> Iterator[Finding]:
 def _finding(
     run: Evidence, phase: str, cause: str, ms: float, stalls: Stalls, subject: str, advice: str
 ) -> Finding:
-    ranks = run.lone_rank(phase)
+    ranks = run.lone_rank(phase, ms)
     if 2 * stalls.ms < min(ms, run.mean[phase]):
         stalls = Stalls()
     what = f"{subject} takes {run.part(run.mean[phase])}{_rhythm(run, stalls)}."

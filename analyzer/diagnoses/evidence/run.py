@@ -131,12 +131,14 @@ class Evidence:
         lost_s = share * self.pace_ms * self.steps / 1e3
         return Finding(status, cause, severity, why, advice, lost_s, 1 / (1 - share), **fields)
 
-    def lone_rank(self, phase: str) -> tuple[int, ...]:
-        """The rank, if there is one, that spends over twice as long in a phase as any other."""
+    def lone_rank(self, phase: str, ms: float) -> tuple[int, ...]:
+        """The rank, if there is one, that causes most of a loss of `ms` in a phase by itself."""
+        if phase == "other" and "sync" not in self.mean:
+            return ()  # it may be the ranks that wait that spend time there
         rows = pl.col("steps")
         means = (pl.col(f"{phase}_ms") * rows).sum() / rows.sum()
         spent = self.data.ranks.filter(rows > 0).group_by("rank").agg(ms=means).sort("ms").tail(2)
-        alone = len(spent) == 2 and spent["ms"][1] > 2 * spent["ms"][0]
+        alone = len(spent) == 2 and 2 * spent["ms"][0] < min(ms, spent["ms"][1])
         return (spent["rank"][1],) if alone else ()
 
     def beside_mean(self, phase: str, ms: float, ranks: Sequence[int]) -> str | None:
@@ -145,7 +147,7 @@ class Evidence:
             own = duration(self.mean_on(phase, pl.col("rank").is_in(ranks)))
             return f"On {rank_list(ranks)} it takes {own}, far more than on any other."
         if limits.NEARLY_ALL * ms > self.mean[phase]:
-            return "It also holds up other work."
+            return "With what it causes elsewhere, it costs more than that."
         return (
             "Only a part of that counts here."
             if ms < limits.NEARLY_ALL * self.mean[phase]

@@ -7,6 +7,7 @@ import pytest
 from tests.analyzer.diagnoses.conftest import unsupported_figures
 from tests.analyzer.diagnoses.plans import GIB, MIB, TABLE, during, every, on, samples
 from tests.build import START_US, step_rows
+from tests.processes import ROOT
 from traceml.analyzer import diagnoses
 from traceml.analyzer.aggregates import plan, read
 from traceml.format.layout import Failure, Heartbeat
@@ -79,3 +80,8 @@ def test_a_rotating_lag_and_a_leak_of_the_workers_have_theirs(on_cpu, size):
     system = samples(workers_private_bytes=lambda index, rank: (100 + 20 * index) * MIB)
     found = on_cpu(rows=rows, tables=system)
     assert found.warnings == [("HOST STRAGGLER", "rotating"), ("MEMORY CREEP", "workers")]
+
+
+@pytest.mark.parametrize("name", ["healthy", "input_bound", "ddp_straggler", "leak"])
+def test_the_findings_of_real_recordings_have_theirs(report, name):
+    assert report(ROOT / "sample_traces" / name).findings

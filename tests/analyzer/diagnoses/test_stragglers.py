@@ -154,6 +154,14 @@ def test_ranks_that_are_slow_in_different_ways_are_two_findings(diagnosed):
     ]
 
 
+def test_a_stragglers_rank_is_not_blamed_for_the_wait_that_all_share(diagnosed):
+    found = diagnosed(100, 4, input=on([1], 120, 40))
+    assert {f.status: f.ranks for f in found.findings} == {
+        "INPUT STRAGGLER": (1,),
+        "INPUT-BOUND": (),
+    }
+
+
 def test_a_slow_host_is_a_group(diagnosed):
     found = diagnosed(60, 8, info=lambda r: {"host": f"n{r // 4}"}, input=on([4, 5, 6, 7], 50, 1))
     assert found.warnings == [("INPUT STRAGGLER", "group")] and "n1" in found.verdict.why
