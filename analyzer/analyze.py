@@ -10,7 +10,7 @@ from pathlib import Path
 import duckdb
 
 from traceml.analyzer.aggregates.frames import Aggregates
-from traceml.analyzer.aggregates.read import read
+from traceml.analyzer.aggregates.read import VIEWS, read
 from traceml.analyzer.progress import progress
 from traceml.analyzer.result import Summary
 from traceml.analyzer.storage.interrupts import interruptibly
@@ -77,7 +77,7 @@ def analyze_database(
 def _read(database: Database, connection: duckdb.DuckDBPyConnection, ray: str | None) -> Aggregates:
     run = database.runs[0]
     if ray is None:
-        database.create_views()
+        database.create_views(VIEWS)
         return interruptibly(connection, lambda: read(connection, run, None))
     from traceml.analyzer.aggregates.on_ray import ray_mapper
 

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 import duckdb
 
 from traceml.analyzer.aggregates.plan import Share
-from traceml.analyzer.aggregates.read import Mapper, Part, Reduction
+from traceml.analyzer.aggregates.read import VIEWS, Mapper, Part, Reduction
 from traceml.analyzer.storage.step_range import StepRange
 from traceml.analyzer.views.database import MEMORY_LIMIT, Database, connect
 from traceml.errors import TraceMLError, missing_extra
@@ -31,7 +31,8 @@ def ray_mapper(address: str, database: Database) -> Iterator[Mapper]:
             "--ray needs a run directory that the cluster can read. Make one with: traceml import"
         )
     run.store.folder.drop_copies()  # the workers cannot see this machine's temporary files
-    definitions = database.create_views()
+    database.create_views(VIEWS)
+    definitions = database.definitions(VIEWS)
     ranks = sorted({state.info.rank for state in run.states}) or [0]
     # Rough ends will do: the outer shares are open, so no row can be missed.
     ends = f"select ifnull(min(step), 0), ifnull(max(step), 0) from steps where rank = {ranks[0]}"

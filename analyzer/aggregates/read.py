@@ -16,6 +16,7 @@ from traceml.analyzer.storage.tables import OpenRun
 from traceml.analyzer.views import view
 from traceml.format.schema import TIMINGS
 
+VIEWS = ("steps", "stacks", "system", "environment", "layers", "events")  # those that are read
 # System samples are averaged down to this many rows in all, within these bounds for each rank.
 _SYSTEM_ROWS = 100_000
 _FEWEST_SAMPLES, MOST_SAMPLES = 20, 2_000

@@ -62,7 +62,8 @@ class Database:
         self._paths = paths
         self._live = live
         self._stores: list[Store] = []
-        self._definitions, self._checked = "", False
+        self._views: set[str] = set()
+        self._checked = False
         self.runs: list[OpenRun] = []
 
     @as_keyboard_interrupt()
@@ -101,7 +102,7 @@ class Database:
                 if names.count(store.name) > 1:
                     store.name = os.fspath(path)
         self.connection = connect(store.folder.filesystem for store in self._stores)
-        self._definitions = ""
+        self._views = set()
         self.runs = [OpenRun(self.connection, store) for store in self._stores]
 
     def _repair(self) -> bool:
@@ -136,21 +137,22 @@ class Database:
         newest = self.connection.execute(query).fetchall()[0][0] or 0
         self.steps = StepRange(newest + 1 - count) if newest >= count else StepRange()
 
-    def create_views(self) -> str:
-        """Returns the statements that made them, which another connection can repeat."""
-        if not self._definitions:
-            statements = ["create schema if not exists stored"]
-            for table in (*TABLES, "ranks"):
-                within = self.steps.condition if "step" in TABLES.get(table, ()) else "true"
-                union = " union all ".join(
-                    f"select {literal(run.store.name)} as run, * from ({run.stored(table)}) "
-                    f"where {within}"
-                    for run in self.runs
-                )
-                statements.append(f"create or replace view stored.{table} as {union}")
-            statements += [
-                f"create or replace view {name} as {views.view(name).query}" for name in views.NAMES
-            ]
-            self.connection.execute(";".join(statements))
-            self._definitions = ";".join(statements)
-        return self._definitions
+    def create_views(self, names: Sequence[str] = views.NAMES) -> None:
+        """Each takes milliseconds to bind, so an analysis names only those that it reads."""
+        if missing := [name for name in names if name not in self._views]:
+            self.connection.execute(self.definitions(missing))
+            self._views.update(missing)
+
+    def definitions(self, names: Sequence[str]) -> str:
+        """The statements that make some views, and the stored tables under them."""
+        statements = ["create schema if not exists stored"]
+        for table in (*TABLES, "ranks"):
+            within = self.steps.condition if "step" in TABLES.get(table, ()) else "true"
+            union = " union all ".join(
+                f"select {literal(run.store.name)} as run, * from ({run.stored(table)}) "
+                f"where {within}"
+                for run in self.runs
+            )
+            statements.append(f"create view if not exists stored.{table} as {union}")
+        statements += [f"create view if not exists {n} as {views.view(n).query}" for n in names]
+        return ";".join(statements)

@@ -4,9 +4,12 @@ It cuts a series into the level or sloping straight pieces that leave the least 
 where each cut and each slope has to pay for itself against the noise (optimal partitioning).
 """
 
+import math
 from collections.abc import Sequence
-from itertools import accumulate
+from operator import add
 from typing import NamedTuple
+
+import polars as pl
 
 from traceml.analyzer import thresholds as limits
 
@@ -30,37 +33,43 @@ class Piece(NamedTuple):
 
 def pieces(points: Sequence[float], noise: Sequence[float]) -> list[Piece]:
     """`noise` is the standard deviation of each point."""
-    # Running sums give the weighted least-squares line through any stretch in constant time.
-    terms = [
-        [term / deviation**2 for term in (1, x, x * x, y, x * y)]
-        for x, (y, deviation) in enumerate(zip(points, noise, strict=True))
-    ]
-    ones, xs, xxs, ys, xys = ([0.0, *accumulate(column)] for column in zip(*terms, strict=True))
-    price = limits.STANDARD_ERRORS**2
-    # For each place: the squared error that the best pieces up to it remove, less their price,
-    # and the start, intercept and slope of the last of them.
-    best = {0: (0.0, 0, 0.0, 0.0)}
-    for stop in range(SHORTEST, len(points) + 1):
-        options = []
-        for start, (earlier, _, _, _) in best.items():
-            if stop - start < SHORTEST:
-                break
-            weight, x, y = ones[stop] - ones[start], xs[stop] - xs[start], ys[stop] - ys[start]
-            spread = xxs[stop] - xxs[start] - x * x / weight
-            moment = xys[stop] - xys[start] - x * y / weight
-            slope = moment / spread if stop - start >= 2 * SHORTEST and spread > 0 else 0.0
-            # A slope is one more number, where a cut is two: its place and its level.
-            if (gain := slope * moment - price / 2) <= 0:
-                gain = slope = 0.0
-            score = earlier + y * y / weight + gain - price
-            options.append((score, start, (y - slope * x) / weight, slope))
-        best[stop] = max(options)
-    found, stop = [], max(best)
+    lines = _lines(points, noise)
+    # For each place: the best score of any pieces up to it, and the line that is the last of them.
+    scores, last = [0.0, *[-math.inf] * len(points)], {}
+    by_stop = lines.with_row_index().group_by("stop", maintain_order=True)
+    for stop, row, gains in by_stop.agg(pl.first("index"), "gain").rows():
+        options = list(map(add, scores, gains))  # one for each start
+        scores[stop] = max(options)
+        last[stop] = row + options.index(scores[stop])
+    found, stop = [], max(last, default=0)
     while stop:
-        _, start, at_zero, slope = best[stop]
-        found.append(Piece(start, stop, *(at_zero + slope * (x - 0.5) for x in (start, stop))))
-        stop = start
+        found.append(Piece(*lines.row(last[stop])[:4]))
+        stop = found[-1].start
     return found[::-1]
+
+
+def _lines(points: Sequence[float], noise: Sequence[float]) -> pl.DataFrame:
+    """Every possible piece, by its stop and start, with the error it removes less its price."""
+    given = pl.DataFrame({"y": points, "noise": noise}).cast(pl.Float64).with_row_index("x")
+    x, y = pl.col("x").cast(pl.Float64), pl.col("y")
+    terms = {"weight": 1, "x": x, "xx": x * x, "y": y, "xy": x * y}
+    # Running sums give the weighted least-squares line through any stretch at once.
+    sums = given.select(**{n: (t / pl.col("noise") ** 2).cum_sum() for n, t in terms.items()})
+    sums = pl.concat([sums.head(1) * 0, sums]).with_row_index("stop").cast({"stop": pl.Int64})
+    start, stop = pl.col("stop_right"), pl.col("stop")
+    pairs = sums.join(sums, how="cross", maintain_order="left_right")
+    weight, x, xx, y, xy = (pl.col(name) - pl.col(f"{name}_right") for name in terms)
+    moment, price = xy - x * y / weight, limits.STANDARD_ERRORS**2
+    slope = (moment / (xx - x * x / weight)).fill_nan(0)
+    # A slope is one more number, where a cut is two: its place and its level.
+    slopes = (stop - start >= 2 * SHORTEST) & (slope * moment > price / 2) & slope.is_finite()
+    pairs = pairs.filter(stop - start >= SHORTEST).with_columns(slope=pl.when(slopes).then(slope))
+    slope = pl.col("slope")
+    first, last = (
+        y / weight + slope.fill_null(0) * (at - 0.5 - x / weight) for at in (start, stop)
+    )
+    gain = y * y / weight + (slope * moment - price / 2).fill_null(0) - price
+    return pairs.select(start=start, stop=stop, first=first, last=last, gain=gain)
 
 
 def onset(before: Piece, rising: Piece) -> float:
