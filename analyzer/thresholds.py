@@ -32,9 +32,11 @@ FOLLOWS_WORK = 0.7
 # A CPU's speed changes with its clock and its neighbours, for seconds at a time. A run that trains
 # for less than this is too short to average that out.
 SHORT_RUN_MS = 120_000
-# A thread that shares its physical core with another takes nearly half as long again. That slows
-# matrix work more than the rest, so it also bounds how unevenly the machine slows the phases.
+# A thread that shares its physical core with another takes nearly half as long again.
 SHARED_CORE = 1.45
+# The two compete most for the vector units, so matrix work can slow by this much more than a small
+# optimizer does.
+MATRIX_SLOWING = 1.65
 # Any host pauses a process now and then. One pause this short would vanish in a longer run.
 HICCUP_MS = 1_000
 

@@ -22,11 +22,11 @@ def ranks(frames: Frames, states: Sequence[RankState]) -> pl.DataFrame:
         return pl.when(pl.col(name).count() > 0).then(pl.sum(name))
 
     sums = frames["steady"].lazy().cast({"rank": pl.Int32})
-    starts = frames["unsteady"].lazy().group_by(_RANK).agg(pl.min("start_ms"))
-    unsteady = frames["unsteady"].lazy().remove("steady")
+    unsteady = frames["unsteady"].lazy()
     if not any(state.info.source in IMPORTED for state in states):
         unsteady = unsteady.filter(pl.col("status").ne_missing("open"))
-    everything = pl.concat([sums, unsteady], how="diagonal")
+    starts = unsteady.group_by(_RANK).agg(pl.min("start_ms"))
+    everything = pl.concat([sums, unsteady.remove("steady")], how="diagonal")
     overall = everything.group_by(_RANK).agg(
         pl.sum("rows"),
         errors=pl.col("rows").filter(pl.col("status") != "ok").sum(),

@@ -42,11 +42,17 @@ def slowdown(run: Evidence, budget: Budget) -> Iterator[Finding]:
 
 def _worth_listing(run: Evidence, losses: list[Loss]) -> list[Loss]:
     lasting = [loss for loss in losses if loss.rise.cause != "episode" and loss.ms]
+    if run.short_on_cpu:
+        # A CPU has slow spells of its own all the time, and the run may end in one.
+        lasting = [
+            loss
+            for loss in lasting
+            if len(loss.rise.during) >= limits.TREND_STEPS or run.matters(2 * loss.ms)
+        ]
     episodes = [loss for loss in losses if loss.rise.cause == "episode"]
     if len(episodes) > limits.REPEATS:
         # So many are a pattern, which the rules for these phases describe better.
         episodes = [loss for loss in episodes if loss.phase not in _ADVICE]
-    # A CPU has slow spells of its own all the time.
     least = run.thresholds.warning if run.short_on_cpu else limits.MIN_EPISODE_SHARE
     costly = [loss for loss in episodes if loss.ms >= least * run.wall_ms]
     return lasting + sorted(costly, key=lambda loss: -loss.ms)[: limits.REPEATS]

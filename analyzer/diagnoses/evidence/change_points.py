@@ -52,7 +52,7 @@ def _lines(points: Sequence[float], noise: Sequence[float]) -> pl.DataFrame:
     """Every possible piece, by its stop and start, with the error it removes less its price."""
     given = pl.DataFrame({"y": points, "noise": noise}).cast(pl.Float64).with_row_index("x")
     x, y = pl.col("x").cast(pl.Float64), pl.col("y")
-    terms = {"weight": 1, "x": x, "xx": x * x, "y": y, "xy": x * y}
+    terms = {"weight": pl.lit(1), "x": x, "xx": x * x, "y": y, "xy": x * y}
     # Running sums give the weighted least-squares line through any stretch at once.
     sums = given.select(**{n: (t / pl.col("noise") ** 2).cum_sum() for n, t in terms.items()})
     sums = pl.concat([sums.head(1) * 0, sums]).with_row_index("stop").cast({"stop": pl.Int64})

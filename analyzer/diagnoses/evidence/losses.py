@@ -108,15 +108,20 @@ def _weigh(run: Evidence, rows: pl.DataFrame, rises: list[Rise], *, own: bool) -
     period, times = rhythm(rows["ms"]), pl.exclude("attempt", "step")
     rows = rows.with_columns(times.rolling_mean(period, center=True, min_samples=1))
     for rise in rises:
-        before, slow = _typical(rows, rise.before), rise.during
-        extra_ms, grown, alike = _growth(before, after := _typical(rows, rise.after), own)
+        before, after, slow = _typical(rows, rise.before), _typical(rows, rise.after), rise.during
+        due, due_ms = _at_work_of(before, after)
+        grown = {p: after[p] - ms for p, ms in due.items() if after[p] > ms}
+        if own:
+            grown = machine.own_growth(due, after)
+        extra_ms = sum(grown.values()) if own else after["ms"] - due_ms
         usual_ms = max(after["ms"] - extra_ms, before["ms"])
         if not 0 < limits.MIN_CHANGE * usual_ms <= extra_ms:
             continue
         # Steps that settle lower again lose less than the first did.
         cuts = sorted({slow.start + len(slow) * part // _PARTS for part in range(_PARTS + 1)})
-        parts = (_growth(before, _typical(rows, range(*part)), own)[0] for part in pairwise(cuts))
+        parts = (_lost_ms(before, _typical(rows, range(*part)), own) for part in pairwise(cuts))
         ms = min(max(fmean(parts), 0.0), extra_ms) * len(slow) / len(run.data.series)
+        alike = not own and machine.moved_alike(due, after)
         losses.append(Loss(rise, 1 + extra_ms / usual_ms, grown, ms, alike))
         # A drift, which comes last, is what remains without the others.
         inside = pl.int_range(pl.len()).is_between(slow[0], slow[-1])
@@ -125,18 +130,18 @@ def _weigh(run: Evidence, rows: pl.DataFrame, rises: list[Rise], *, own: bool) -
     return losses
 
 
-def _growth(before: Step, after: Step, own: bool) -> tuple[float, dict[str, float], bool]:
-    """The growth of a step and of its phases, and whether they moved alike."""
-    # More work takes longer, except in the optimizer, whose time follows the weights.
+def _at_work_of(before: Step, after: Step) -> tuple[dict[str, float], float]:
+    """What the earlier phases and step would take with the later step's work, if that is more."""
     more = max(after["work"] / before["work"], 1.0) if before["work"] else 1.0
+    # The optimizer's time follows the weights, and not the batch.
     due = {name: ms if name == "optimizer" else ms * more for name, ms in before.items()}
-    extra_ms = after["ms"] - due.pop("ms")
     del due["work"]
-    if own:
-        grown = machine.own_growth(due, after)
-        return sum(grown.values()), grown, False
-    grown = {phase: after[phase] - due[phase] for phase in due if after[phase] > due[phase]}
-    return extra_ms, grown, machine.moved_alike(due, after)
+    return due, due.pop("ms")
+
+
+def _lost_ms(before: Step, later: Step, own: bool) -> float:
+    due, due_ms = _at_work_of(before, later)
+    return sum(machine.beyond_speed(due, later).values()) if own else later["ms"] - due_ms
 
 
 def _typical(rows: pl.DataFrame, stretch: range) -> dict[str, float]:

@@ -23,15 +23,23 @@ def _factors(before: Step, after: Step) -> list[float]:
     return [after[phase] / before[phase] for phase in phases if before.get(phase)] or [1.0]
 
 
+def beyond_speed(before: Step, after: Step) -> dict[str, float]:
+    """How much longer each phase takes than it did, at the machine's later speed."""
+    factor = median_low(_factors(before, after))
+    # The other phases may be sleeps, which a faster machine does not shorten.
+    due = {p: ms * (factor if p in COMPUTE else max(factor, 1.0)) for p, ms in before.items()}
+    return {phase: after[phase] - ms for phase, ms in due.items() if after[phase] > ms}
+
+
 def own_growth(before: Step, after: Step) -> dict[str, float]:
-    """How much each phase grew by more than the machine's speed explains."""
-    slower = max(median_low(_factors(before, after)), 1.0)
-    return {p: after[p] - slower * before[p] for p in before if after[p] > slower * before[p]}
+    """The part of each phase's measured growth that the machine's speed does not explain."""
+    beyond = beyond_speed(before, after)
+    return {p: min(ms, after[p] - before[p]) for p, ms in beyond.items() if after[p] > before[p]}
 
 
 def moved_alike(before: Step, after: Step) -> bool:
     factors = _factors(before, after)
-    even = median_low(factors) <= limits.SHARED_CORE * min(factors)
+    even = median_low(factors) <= limits.MATRIX_SLOWING * min(factors)
     return even and sum(own_growth(before, after).values()) < limits.MIN_CHANGE * sum(
         before.values()
     )

@@ -170,6 +170,13 @@ def test_one_phase_that_slows_is_told_from_a_restless_machine(on_cpu, phase):
     assert on_cpu(**restless(phase, during(90, 200, 8))).said == ("COMPUTE-BOUND", "backward")
 
 
+def test_a_machine_that_speeds_up_hides_neither_a_drift_nor_its_cost(on_cpu):
+    plan = scaled(during(0, 30, 1.35, 1))
+    usual = plan["forward"]
+    verdict = on_cpu(**plan | {"forward": lambda s, r: usual(s, r) + s / 4}).verdict
+    assert (verdict.cause, verdict.lost_s) == ("gradual", pytest.approx(5, rel=0.2))
+
+
 def test_a_ramp_between_two_levels_is_one_drift(diagnosed):
     ramp = scaled(lambda step, rank: 1 + 0.3 * np.clip((step - 800) / 200, 0, 1))
     found = diagnosed(2000, info=TABLE, **ramp)
