@@ -152,7 +152,7 @@ def start_up() -> None:
     commands = {
         "importing the libraries": ["-c", "import duckdb, polars, typer"],
         "--help (0.25 s)": ["-m", "traceml", "--help"],
-        "analyze of a sample (0.7 s)": ["-m", "traceml", "analyze", SAMPLE],
+        "analyze of a sample (0.8 s)": ["-m", "traceml", "analyze", SAMPLE],
     }
     rounds = [[measure(*args).seconds for args in commands.values()] for _ in range(15)]
     medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
@@ -225,7 +225,7 @@ def main() -> None:
                 flush=True,
             )
         print(
-            f"targets: ratio at most 8 at the largest size; under 2 GB; rank {SLOW_RANK}, drift\n"
+            f"targets: ratio at most 8 at the largest size; under 1 GB; rank {SLOW_RANK}, drift\n"
         )
         if not options.analyze_only:
             other_commands(run, scratch)

@@ -245,7 +245,7 @@ def _user_phases(plan: Plan, share: Share) -> str:
 
 def _stacks(plan: Plan, share: Share) -> str:
     return f"""
-        select attempt, rank, phase, location, sum(round(ms * 1e3)) / 1e3 as total_ms,
+        select attempt, rank, phase, location, round(sum(ms) * 1e3) / 1e3 as total_ms,
             count(*) as samples
         from stacks where {plan.steady_steps} and {share.ranks}
         group by all order by total_ms desc, attempt, rank, phase, location limit {STACK_ROWS}
