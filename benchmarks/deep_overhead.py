@@ -22,7 +22,7 @@ import torch
 from torch import nn
 
 import traceml
-from traceml.recorder.deep import SAMPLE_GAPS
+from traceml.recorder.deep.sampler import SAMPLE_GAPS
 
 TARGET_SHARE = 1 / 3
 
@@ -31,7 +31,7 @@ TARGET_SHARE = 1 / 3
 def recording(model=None, gaps=SAMPLE_GAPS[-1:]):
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch("traceml.recorder.deep.SAMPLE_GAPS", gaps),
+        mock.patch("traceml.recorder.deep.sampler.SAMPLE_GAPS", gaps),
     ):
         traceml.init(run_dir=Path(folder, "run"))
         if model is not None:

@@ -25,7 +25,8 @@ from traceml.analyzer.live.feed import feed
 from traceml.format.columns import row_columns
 from traceml.format.layout import Heartbeat, RankInfo
 from traceml.format.schema import PHASES
-from traceml.recorder.rank_files import RankFiles
+from traceml.format.seal import seal_full_journals
+from traceml.recorder.writer.rank_files import RankFiles
 
 SHARES = {"input": 0.05, "forward": 0.3, "backward": 0.5, "sync": 0.05, "optimizer": 0.1}
 WHERE = "train.py:40 in main"
@@ -82,7 +83,7 @@ class Job:
             files.append("system", [tuple(sample.get(name) for name in row_columns("system"))])
             files.write(beat)
             files.write(beat)
-            files.compact(lambda: None)
+            seal_full_journals(files.run_dir, files.key)
         self.seconds += 1
 
     def phases(self, step_ns):

@@ -1,1 +1,5 @@
-"""Records a training process. It stores facts, judges nothing and never imports the analyzer."""
+"""Runs inside the training process. It stores facts and judges nothing.
+
+From a hook to a row: `hooks/` append to the log of `events`; `fold` turns the log into steps, with
+`step_boundary` and `evaluation`; `reader` runs it off the step's path; `writer/` stores the rows.
+"""

@@ -1,11 +1,13 @@
 """The functions that a training script calls. Only `init` raises; the rest warn and carry on."""
 
 import contextlib
+import functools
 import operator
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from threading import get_ident
+from time import perf_counter_ns as clock
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
@@ -13,25 +15,21 @@ import torch
 
 import traceml
 from traceml.errors import TraceMLError
-from traceml.recorder import exits, session
-from traceml.recorder.inputs import TimedIterable, TimedIterator
-from traceml.recorder.loop import Loop, OpenPhase
-from traceml.recorder.patches import ALWAYS, disguise, hide_from_compiler, is_compiling, listeners
+from traceml.recorder import process
+from traceml.recorder.errors import advise
+from traceml.recorder.events import ALWAYS, BLOCK_END, METRIC, PHASE
+from traceml.recorder.events import log as _log
+from traceml.recorder.hooks import exits
+from traceml.recorder.hooks.choice import HOOKABLE
+from traceml.recorder.hooks.iterables import TimedIterable, TimedIterator
+from traceml.recorder.hooks.wrapping import disguise, drop_frame, hide_from_compiler, is_compiling
+from traceml.recorder.session import Session
+from traceml.recorder.switches import is_disabled
 
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
 _MODES = ("auto", "selective", "manual")
-# Each mistake is pointed out once, and a job that makes many is not flooded.
-MAX_ADVICE = 8
-_advised: set[str] = set()
-
-
-def _advise(text: str) -> None:
-    # Not a Python warning, which the job may have turned into an error.
-    if text not in _advised and len(_advised) < MAX_ADVICE:
-        _advised.add(text)
-        with contextlib.suppress(OSError, ValueError):
-            print(f"traceml: {text}", file=sys.stderr)
+_UNCOUNTED = (None, None, False)
 
 
 def init(
@@ -46,7 +44,7 @@ def init(
     `auto` finds steps and phases by itself, `selective` hooks only `phases`, and `manual` hooks
     nothing. Under `traceml run`, the launcher chooses the run directory.
     """
-    if session.is_disabled():
+    if is_disabled():
         return
     chosen = _checked_phases(mode, phases)
     if not isinstance(run_dir, str | os.PathLike | None):
@@ -58,23 +56,23 @@ def init(
     if not isinstance(tags, Mapping | None):
         raise TraceMLError(f'tags must be a dict, such as {{"lr": 0.1}}, not {tags!r}.')
 
-    recording = session.current() or session.start(mode, chosen)
+    recording = process.current() or process.start(mode, chosen)
     recording.tag(tags or {})
-    if recording.loop.thread is None and recording.mode != "watch":
+    if recording.is_stopped and recording.mode != "watch":
         return  # in a loader's worker, or after an error of ours
-    recording.loop.adopt_thread()
+    recording.adopt_thread()
     if recording.mode not in (mode, "watch") or (
         recording.mode == mode == "selective" and recording.phases != chosen
     ):
-        if recording.initialized or recording.loop.step:
-            _advise(f"Recording has begun in {recording.mode} mode, and init() cannot change it.")
+        if recording.initialized or recording.position().step:
+            advise(f"Recording has begun in {recording.mode} mode, and init() cannot change it.")
         else:
-            recording.loop.safely(recording.hook, mode, chosen)
+            recording.hook(mode, chosen)
     recording.initialized = True
     if run_dir:
         _choose_dir(recording, os.path.abspath(os.path.expanduser(run_dir)))
     if not exits.is_importing_main():
-        recording.loop.safely(recording.start_writing)
+        recording.start_writing()
 
 
 def _checked_phases(mode: str, phases: Iterable[str] | None) -> tuple[str, ...]:
@@ -86,30 +84,30 @@ def _checked_phases(mode: str, phases: Iterable[str] | None) -> tuple[str, ...]:
         return ()
     single = isinstance(phases, str) or not isinstance(phases, Iterable | None)
     chosen = (cast(str, phases),) if single else tuple(phases or ())
-    if not chosen or any(name not in session.HOOKABLE for name in chosen):
+    if not chosen or any(name not in HOOKABLE for name in chosen):
         raise TraceMLError(
             f'mode="selective" needs phases to hook, such as phases=["input"], and got {phases!r}. '
-            f"Choose from: {', '.join(session.HOOKABLE)}."
+            f"Choose from: {', '.join(HOOKABLE)}."
         )
     return chosen
 
 
-def _choose_dir(recording: session.Session, path: str) -> None:
+def _choose_dir(recording: Session, path: str) -> None:
     launched = os.environ.get("TRACEML_RUN_DIR") if "_TRACEML_LAUNCH" in os.environ else None
-    if not launched and not recording.is_writing:
+    if not launched and not recording.writer.has_started:
         recording.chosen_dir = path
         return
     in_use = launched or recording.chosen_dir or recording.run_dir or "the default folder"
     if os.path.abspath(in_use) != path:
         fix = "Pass --run-dir to traceml run" if launched else "Call traceml.finish() first"
-        _advise(f"Recording into {in_use}, not {path}. {fix} to change that.")
+        advise(f"Recording into {in_use}, not {path}. {fix} to change that.")
 
 
 def finish() -> None:
     """End the recording and seal its files. This also happens when the process exits."""
-    if (recording := session.current()) and (error := sys.exc_info()[1]):
+    if (recording := process.current()) and (error := sys.exc_info()[1]):
         recording.suspect(error)  # as in `finally: traceml.finish()`
-    session.finish()
+    process.finish()
 
 
 class _Block:
@@ -137,7 +135,7 @@ class _Block:
                 with self._again():
                     return function(*args, **kwargs)
             except BaseException as error:
-                error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+                drop_frame(error)
                 raise
 
         wrapped = disguise(wrapper, function)
@@ -152,48 +150,55 @@ class _Block:
 class _Step(_Block):
     """It has no __init__, because a call from C into Python costs as much as all the rest."""
 
-    __slots__ = ("given", "loop")
+    __slots__ = ("given", "is_open")
     given: tuple[Any, Any, Any]  # the model, samples and tokens
-    loop: Loop | None
+    is_open: bool
 
     def __enter__(self) -> None:
-        self.loop = None
-        if (loop := listeners.get(ALWAYS)) is None:
-            if (recording := session.ensure()) is None:
-                return
-            loop = recording.loop
-        try:
-            usual = loop.has_blocks and not (loop.in_block or loop.survey.due)
-            if (usual and loop.thread == get_ident()) or loop.begin_block(self.given[0]):
-                self.loop, loop.in_block, loop.idle, loop.fault = loop, True, False, None
-        except Exception as bug:  # noqa: BLE001
-            loop.give_up(bug)
+        self.is_open = False
+        is_followed = _log.block_thread == get_ident() or _begin_block(self.given[0])
+        if is_followed and not _log.in_block:  # nested blocks make one step
+            self.is_open = _log.in_block = True
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        loop, self.loop = self.loop, None
-        if loop is not None:
-            loop.in_block = False
+        if self.is_open:
+            self.is_open = _log.in_block = False
             _, samples, tokens = self.given
-            if samples is not None and type(samples) is not int:
-                samples = _count("samples", samples)
-            if tokens is not None and type(tokens) is not int:
-                tokens = _count("tokens", tokens)
-            try:
-                if error is not None and isinstance(error, Exception | KeyboardInterrupt):
-                    loop.note_error(error)
-                loop.end_step(samples, tokens, error is not None)
-            except Exception as bug:  # noqa: BLE001
-                loop.give_up(bug)
+            if samples is None and tokens is None and error is None:
+                ending: tuple[int | None, int | None, bool] = _UNCOUNTED
+            else:
+                _note_error(error)
+                ending = _count("samples", samples), _count("tokens", tokens), error is not None
+            _log.add((BLOCK_END, ending, clock()))
 
     def _again(self) -> _Block:
         return trace_step(*self.given)
 
 
+def _begin_block(model: Any) -> bool:
+    recording = process.ensure()
+    try:
+        return recording is not None and recording.begin_block(model)
+    except Exception as bug:  # noqa: BLE001
+        _log.owner.give_up(bug)
+        return False
+
+
+def _note_error(error: BaseException | None) -> None:
+    if isinstance(error, Exception | KeyboardInterrupt) and not isinstance(error, StopIteration):
+        try:
+            _log.owner.saw_error(error)
+        except Exception as bug:  # noqa: BLE001
+            _log.owner.give_up(bug)
+
+
 def _count(name: str, value: Any) -> int | None:
+    if value is None or type(value) is int:
+        return value
     if getattr(value, "is_cpu", True):  # reading a GPU's tensor would wait for the GPU
         with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
             return int(operator.pos(value))
-    _advise(f"trace_step({name}=...) takes a number that is on the host, so this one is left out.")
+    advise(f"trace_step({name}=...) takes a number that is on the host, so this one is left out.")
     return None
 
 
@@ -208,24 +213,22 @@ def trace_step(model: Any = None, samples: int | None = None, tokens: int | None
 
 @hide_from_compiler
 class _Phase(_Block):
-    __slots__ = ("_name", "_open")
+    __slots__ = ("_name",)
 
     def __init__(self, name: str) -> None:
         if not (isinstance(name, str) and name):
-            _advise('phase() takes a name, as in phase("augment"), so this one counts as other.')
+            advise('phase() takes a name, as in phase("augment"), so this one counts as other.')
             name = "other"
         self._name = name
-        self._open: list[tuple[Loop, OpenPhase] | None] = []
 
     def __enter__(self) -> None:
-        recording = session.current()
-        loop = recording.loop if recording is not None else None
-        opened = loop and loop.safely(loop.begin_phase, self._name)
-        self._open.append((loop, opened) if loop and opened else None)
+        if _log.listening.get(ALWAYS) == get_ident():
+            _log.add((PHASE, self._name, clock()))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._open and (entry := self._open.pop()) is not None:
-            entry[0].safely(entry[0].end_phase, entry[1], error)
+        if _log.listening.get(ALWAYS) == get_ident():
+            _note_error(error)
+            _log.add((-PHASE, self._name, clock()))
 
     def _again(self) -> _Block:
         return _Phase(self._name)
@@ -241,49 +244,82 @@ def phase(name: str) -> _Block:
 def log(numbers: Mapping[str, Any] | None = None, /, **named: Any) -> None:
     """Record numbers for this step. A tensor on a GPU is read later, without waiting for it."""
     if not is_compiling():
-        _log(numbers, named)
+        _log_numbers(numbers, named)
 
 
 @hide_from_compiler
-def _log(numbers: Any, named: dict[str, Any]) -> None:
-    recording = session.current()
-    if recording is None or recording.loop.thread is None:
+def _log_numbers(numbers: Any, named: dict[str, Any]) -> None:
+    recording = process.current()
+    if recording is None or recording.is_stopped:
         return
     if isinstance(numbers, Mapping):
         named = {**numbers, **named}
     elif numbers is not None:
-        _advise("log() takes names and numbers, as in log(loss=0.3).")
-    loop = recording.loop
-    # Between an update and the next fetch, the numbers are those of the step that has just ended.
-    step = (loop.step or 0) - loop.idle
+        advise("log() takes names and numbers, as in log(loss=0.3).")
     for name, value in named.items():
-        loop.safely(_log_one, recording, step, str(name), value)
+        try:
+            _log_number(recording, str(name), value)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            advise(f"log() takes single numbers, so {name!r} is left out.")
+        except Exception as bug:  # noqa: BLE001
+            recording.give_up(bug)
 
 
-def _log_one(recording: session.Session, step: int, name: str, value: Any) -> None:
-    def add(number: float) -> None:
-        recording.writer.add("metrics", (step, name, number))
-
-    try:
-        if not isinstance(value, torch.Tensor):
-            add(float(operator.pos(value)))  # not a string, even one of digits
-        elif value.numel() != 1 or value.is_complex():
-            raise TypeError
-        elif value.is_cpu and not hasattr(value, "to_local"):
-            add(float(value.item()))
-        elif recording.loop.thread == get_ident():
-            recording.device.read_later(value, add)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        _advise(f"log() takes single numbers, so {name!r} is left out.")
+def _log_number(recording: Session, name: str, value: Any) -> None:
+    here = _log.listening.get(ALWAYS) == get_ident()
+    if not isinstance(value, torch.Tensor):
+        number: Any = float(operator.pos(value))  # not a string, even one of digits
+    elif value.numel() != 1 or value.is_complex():
+        raise TypeError
+    elif value.is_cpu and not hasattr(value, "to_local"):
+        number = float(value.item())
+    elif not here or (number := recording.read_later(value)) is None:
+        return
+    (_log.add if here else _log.events.extend)((METRIC, (name, number, _log.in_block), 0))
 
 
 def trace_input(iterable: Iterable[_T]) -> Iterable[_T]:
     """Time the wait for each item as `input`. It starts recording if need be."""
-    if session.is_disabled():
+    if is_disabled():
         return iterable
-    if isinstance(iterable, Iterator):
-        return TimedIterator(iterable, id(iterable))
-    return TimedIterable(iterable)
+    if not isinstance(iterable, Iterator):
+        return TimedIterable(iterable, process.ensure)
+    process.ensure()
+    return TimedIterator(iterable, id(iterable))
+
+
+def trace_model_instance(model: _T) -> _T:
+    """Record time and memory for each layer of `model`, and return it unchanged."""
+    if not isinstance(model, torch.nn.Module):
+        raise TraceMLError(
+            f"trace_model_instance() takes a torch.nn.Module, not {type(model).__name__}. "
+            "For a class, write @traceml.trace_model() above it."
+        )
+    if (recording := process.ensure()) and not recording.is_stopped:
+        recording.start_deep(everything=False).watch(model)
+    return cast(_T, model)
+
+
+def trace_model(model_class: Any = None) -> Any:
+    """Decorate a subclass of `nn.Module`, to call `trace_model_instance` on each new instance."""
+
+    def decorate(cls: Any) -> Any:
+        if not (isinstance(cls, type) and issubclass(cls, torch.nn.Module)):
+            raise TraceMLError(
+                "@trace_model() goes above a subclass of torch.nn.Module. For a model that is "
+                "already built, call traceml.trace_model_instance(model)."
+            )
+        build = cls.__init__  # type: ignore[misc]
+
+        @functools.wraps(build)
+        def build_and_trace(self: Any, /, *args: Any, **kwargs: Any) -> None:
+            build(self, *args, **kwargs)
+            trace_model_instance(self)
+
+        cls.__init__ = build_and_trace  # type: ignore[misc]
+        return cls
+
+    return decorate if model_class is None else decorate(model_class)
 
 
 # The compiler cannot follow the package's lazy imports, should it be the first to use a name.

@@ -1,16 +1,18 @@
-"""What the job's threads hand to the writer's. It takes no lock: the GIL makes each step atomic."""
+"""Rows on their way to the writer's thread. It takes no lock: the GIL makes each step atomic."""
 
 import dataclasses
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from traceml.format.journal import KINDS
 from traceml.format.layout import Failure
+from traceml.recorder import errors
 from traceml.recorder.masking import mask, mask_tag
 
 Row = tuple[Any, ...]
+_T = TypeVar("_T")
 
 # Rows of one kind that may wait: 25 s at 2,000 steps a second, and at most about 25 MB.
 MOST_ROWS = 50_000
@@ -23,28 +25,32 @@ _MOST_CHARACTERS = 4000
 
 
 class Inbox:
-    def __init__(self, first_step: Callable[[], None], crowded: Callable[[bool], None]) -> None:
-        """`crowded` is told whether rows are being dropped. Both run on the caller's thread."""
+    def __init__(self) -> None:
         self.rows: dict[str, deque[Row]] = {kind: deque() for kind in KINDS if kind != "heartbeat"}
         self.settings: dict[str, str] = {}
         self.notes: dict[str, str] = {}  # each as it was given, and as it is stored
         self.failure: Failure | None = None
         self.dropped_rows = 0
-        self.has_steps = False
-        self._first_step = first_step
-        self._crowded = crowded
-        self._steps = self.rows["steps"]
-        self._few_steps = 0  # so that the first step takes the long way
+        self.last_step: int | None = None
+
+    def on_crowding(self, dropping: bool) -> None:
+        """Called when many rows wait, and when the first is dropped."""
+
+    def guarded(self, work: Callable[..., _T], *arguments: Any) -> _T | None:
+        """For our own threads, which an error must not end."""
+        try:
+            return work(*arguments)
+        except Exception as bug:  # noqa: BLE001
+            self.swallow(bug)
+            return None
+
+    def swallow(self, bug: Exception) -> None:
+        self.note(errors.swallow(bug, "This trace may lack rows"))
 
     def add_step(self, row: Row) -> None:
         """A finished step. traceml.format.columns lists its values."""
-        if len(self._steps) < self._few_steps:
-            self._steps.append(row)
-            return
-        if not self.has_steps:
-            self._first_step()
-            self._few_steps, self.has_steps = _MANY_ROWS, True
         self.add("steps", row)
+        self.last_step = row[0]
 
     def add(self, table: str, row: Row) -> None:
         """A row with the columns of `table`, less `attempt` and `rank`, or a `device` row."""
@@ -55,7 +61,7 @@ class Inbox:
         else:
             self.dropped_rows += 1
         if waiting in (_MANY_ROWS, most):
-            self._crowded(waiting == most)
+            self.on_crowding(waiting == most)
 
     def event(
         self,
@@ -90,12 +96,12 @@ class Inbox:
     def fail(self, failure: Failure) -> None:
         self.failure = dataclasses.replace(failure, message=_storable(failure.message))
 
-    @property
-    def is_crowded(self) -> bool:
-        return any(len(rows) > _MANY_ROWS for rows in self.rows.values())
-
-    def take(self) -> dict[str, list[Row]]:
+    def take(self, steps_before: int | None) -> dict[str, list[Row]]:
         counts = {kind: len(rows) for kind, rows in self.rows.items() if rows}
+        while steps_before is not None and counts.get("steps"):
+            if self.rows["steps"][counts["steps"] - 1][0] < steps_before:
+                break
+            counts["steps"] -= 1
         return {kind: [self.rows[kind].popleft() for _ in range(n)] for kind, n in counts.items()}
 
 

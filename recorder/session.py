@@ -1,82 +1,70 @@
 """One recording, from its start to its end. A process has one at a time."""
 
-import json
+import dataclasses
 import os
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+import sys
+import threading
+from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, cast
+from time import perf_counter_ns as clock
+from typing import Any
+
+import torch
 
 from traceml.format.layout import Failure
-from traceml.format.schema import PHASES
-from traceml.recorder import collectives, exits, fetches, forward, pauses, updates
-from traceml.recorder.device import Device
-from traceml.recorder.identity import group_size
-from traceml.recorder.loop import Loop
-from traceml.recorder.patches import ALWAYS, hide_from_compiler, listeners
-from traceml.recorder.placement import has_launch_recorded
-from traceml.recorder.timeline import OTHER, SLOTS
-from traceml.recorder.writer import Writer
+from traceml.recorder import errors
+from traceml.recorder import events as ev
+from traceml.recorder.cuda.device import Device
+from traceml.recorder.deep.oom import layer_of
+from traceml.recorder.deep.sampler import Deep
+from traceml.recorder.events import Event, log
+from traceml.recorder.fold import Position
+from traceml.recorder.hooks import choice, exceptions, exits
+from traceml.recorder.hooks.wrapping import hide_from_compiler
+from traceml.recorder.reader import Reader
+from traceml.recorder.samplers.stacks import locate
+from traceml.recorder.survey import Survey
+from traceml.recorder.writer.identity import group_size
+from traceml.recorder.writer.placement import has_launch_recorded
+from traceml.recorder.writer.thread import Writer
 
-if TYPE_CHECKING:
-    from traceml.recorder.deep import Deep
-
-HOOKABLE = tuple(phase for phase in PHASES if phase != "other")
-# Hooks that a phase cannot do without. Their own time counts as `other` unless it was asked for.
-_NEEDS = {"eval": ("input", "forward", "backward"), "sync": ("backward",)}
-_INSTALL: dict[str, Callable[[], None]] = {
-    "input": fetches.hook_loaders,
-    "backward": updates.hook_backward,
-    "optimizer": updates.hook_optimizers,
-    "sync": collectives.hook_collectives,
-    "checkpoint": pauses.hook_saves,
-    "compile": pauses.hook_compiler,
-    "gc": pauses.hook_collector,
-}
-# What a process says before it trains is a few settings and notes.
-MAX_EARLY_CALLS = 1_000
-
-
-class _WriterToBe:
-    """Stands in for the writer, so that a process that never trains leaves no file."""
-
-    def __init__(self) -> None:
-        self.calls: deque[tuple[str, tuple[Any, ...]]] = deque(maxlen=MAX_EARLY_CALLS)
-        self.writer: Writer | None = None
-
-    def __getattr__(self, name: str) -> Any:
-        if self.writer is not None:
-            return getattr(self.writer, name)
-        return lambda *args: self.calls.append((name, args))
+# Only a rank does these. A child process that merely fetches or runs a model may be a helper.
+_SHOWS_A_RANK = {ev.BACKWARD, ev.BLOCK, ev.WAIT, ev.COLLECTIVE}
 
 
 @hide_from_compiler
 class Session:
-    def __init__(self, forked: bool = False) -> None:
+    """The owner of the log. A process that never trains starts no thread and leaves no file."""
+
+    def __init__(self, finish: exits.Finish, forked: bool) -> None:
         self.mode = "manual"
         self.phases: tuple[str, ...] = ()
         self.tags: dict[str, str] = {}
         self.chosen_dir: str | Path | None = None
         self.initialized = False  # by traceml.init(), and not merely started for want of it
-        self.is_writing = False
         self.is_the_job = False  # the very process that `traceml run` started, and no agent
-        self._forked = forked
-        self._stand_in = _WriterToBe()
-        self.writer = cast(Writer, self._stand_in)
-        self.device = Device(self.writer)
-        self.deep: Deep | None = None
+        self.is_stopped = False
         self.suspected: tuple[int, Failure] | None = None
-        self.loop = Loop(self)
+        self.deep: Deep | None = None
+        log.reset()
+        self.writer = Writer("manual", self.position)
+        self._reader = Reader(log.events, self.writer)
+        self.device = Device(self.writer, self._reader)
+        self._survey = Survey(self.writer, self.device)
+        self._finish, self._forked = finish, forked
+        self._thread = threading.current_thread()
+        self._is_settled = False  # on that thread, for as long as it lives
+        self._step: int | None = None  # the open one, as last seen on the training thread
+        self._is_attending = False
+        self._error_key: tuple[int, int] | None = None
+        self._error: Failure | None = None
+        log.owner, log.add = self, self._attend
 
     @property
     def run_dir(self) -> Path | None:
-        """A live view's thread may ask at any time, also while the writer is being made."""
-        writer = self._stand_in.writer
-        return writer.run_dir if writer is not None else None
-
-    def note(self, sentence: str) -> None:
-        self.writer.note(sentence)
+        return self.writer.run_dir
 
     def tag(self, tags: Mapping[str, object]) -> None:
         self.tags |= {name: str(value) for name, value in tags.items()}
@@ -84,211 +72,242 @@ class Session:
 
     def hook(self, mode: str, phases: Iterable[str] = ()) -> None:
         """Listen to the hooks that `mode` asks for, and to no others."""
-        self.mode, self.phases = mode, HOOKABLE if mode == "auto" else tuple(phases)
+        self.mode, self.phases = mode, choice.HOOKABLE if mode == "auto" else tuple(phases)
         self.writer.source = mode
-        hooks = {*self.phases, *(need for name in self.phases for need in _NEEDS.get(name, ()))}
-        if mode == "selective":
-            hooks |= {"optimizer", "compile"} if "forward" in hooks else {"optimizer"}
-        loop = self.loop
-        _stop_listening()
-        loop.watched = sum(1 << slot for slot in {OTHER, *(SLOTS[name] for name in self.phases)})
-        inferred = {"eval"} if "forward" in hooks else set()
-        loop.unwatched = tuple(SLOTS[name] for name in (hooks | inferred) - set(self.phases))
-        for name in hooks & _INSTALL.keys():
-            _INSTALL[name]()
-        if mode != "manual":
-            from traceml.integrations._hooks import hook_frameworks  # which builds on this module
+        try:
+            choice.listen(mode, self.phases, self._thread.ident or get_ident())
+        except Exception as bug:  # noqa: BLE001
+            self.give_up(bug)
 
-            hook_frameworks()
-        listeners.update(dict.fromkeys([*hooks, ALWAYS], loop))
-        if "forward" in hooks:
-            forward.start()
+    def start_deep(self, *, everything: bool) -> Deep:
+        self.deep = self.deep or Deep(self.writer, self.device, everything)
+        self._step, log.add = self.position().step, self._attend
+        return self.deep
 
     def start_writing(self) -> None:
-        if self.is_writing:
-            return
-        self.is_writing = True
-        position = None if self.mode == "watch" else self.loop.position
-        self.writer = self._stand_in.writer = Writer(self.chosen_dir, self.mode, position)
-        if self.loop.thread is not None:
-            self.writer.thread_id = self.loop.thread
-        for name, args in self._stand_in.calls:
-            getattr(self.writer, name)(*args)
-        self._stand_in.calls.clear()
-        exits.call_at_exit(finish)
-        if self._forked or exits.is_child():
-            exits.call_at_child_exit(finish)
+        if not self.writer.has_started:
+            self.writer.start(self.chosen_dir, self._thread.ident)
+            if self._forked or exits.is_child():
+                exits.call_at_child_exit(self._finish)
 
-    def start_writing_if_likely_rank(self) -> None:
-        """A child process that fetches or runs a model may be only a helper. Its backward tells."""
-        if not (self._forked or exits.is_child()) or group_size() > 1:
-            self.start_writing()
-
-    def take_steps(self) -> None:
-        """Have a framework's callback end steps, instead of the optimizer."""
-        self.loop.has_framework = True
-        self.loop.safely(self._follow_this_thread)
-
-    def release_steps(self) -> None:
-        self.loop.has_framework = False
-
-    def end_step(self, global_step: int) -> None:
-        """End a framework's step, unless the script's own `trace_step` does that."""
-        loop = self.loop
-        loop.global_step = global_step
-        if not loop.has_blocks and loop.thread == get_ident():
-            if loop.step is None:  # in manual mode, nothing has marked its start
-                loop.safely(loop.begin)
-            loop.safely(loop.end_step)
+    def position(self) -> Position:
+        """Any thread may ask."""
+        try:
+            position = self._reader.position()
+        except Exception as bug:  # noqa: BLE001
+            self.give_up(bug)
+            return Position(None, None, 0)
+        # Once nothing is followed any more, silence is no hang.
+        return position._replace(step=None, phase=None, quiet_ns=0) if self.is_stopped else position
 
     def flush(self) -> None:
-        loop = self.loop
-        if loop.thread == get_ident():
+        if log.listening.get(ev.ALWAYS) == get_ident():
             # A thread that asks for its own summary does not hang, however long it has paused.
-            loop.safely(loop.timeline.enter, loop.timeline.top)
+            log.add((ev.ALIVE, None, clock()))
             self.device.poll()
-        if self.is_writing:
+        if self.writer.has_started:
             self.writer.flush()
+
+    # Work that cannot leave the training thread.
+
+    def _attend(self, event: Event) -> None:
+        """Stands in for the log's plain append: in the first steps, and in deep mode."""
+        if self._is_attending:  # for the collector, or a signal handler
+            log.events.extend(event)
+            return
+        try:
+            self._is_attending = True
+            self.device.add(event)
+            if self._survey.is_due or self.deep or not self.writer.is_running:
+                self._follow(event[0])
+            else:
+                log.add = self.device.add if self.device.timing else log.events.extend
+        except Exception as bug:  # noqa: BLE001
+            self.give_up(bug)
+        finally:
+            self._is_attending = False
+
+    def _follow(self, kind: int) -> None:
+        self._reader.catch_up()
+        if abs(kind) == ev.GC:
+            return
+        last, step = self._step, self._reader.fold.step
+        self._step = step
+        if last is None and step is not None:
+            if torch.utils.data.get_worker_info() is not None:
+                self.stop()
+                return
+            if not (self._forked or exits.is_child()) or group_size() > 1:
+                self.start_writing()
+        if step or kind in _SHOWS_A_RANK:
+            self.start_writing()
+        if step and step != last:
+            if step == 1:
+                self.writer.note_training_thread()
+            if self._survey.is_due:
+                self._survey.end_step(step - 1, self._reader.fold)
+            if self.deep:
+                self.deep.end_step(step - 1, self._survey.optimizers)
+
+    def _look_again(self) -> None:
+        """Have the next events go to the survey or the device, if one has something to do."""
+        if self.is_stopped or log.add == self._attend:
+            return
+        if self._survey.is_due:
+            self._step, log.add = self.position().step, self._attend
+        elif self.device.timing:
+            log.add = self.device.add
+
+    def adopt_thread(self) -> bool:
+        """Follow this thread, which is training, unless the one being followed trains as well."""
+        if self.is_stopped or self._thread.ident == get_ident():
+            return not self.is_stopped
+        if not self._is_settled:
+            self._reader.catch_up()
+            self._is_settled = bool(self._reader.fold.step)
+        is_busy = self._is_settled or log.in_block or not self._reader.fold.is_idle
+        if is_busy and self._thread.is_alive():
+            return False
+        self._thread = threading.current_thread()
+        log.listen(log.listening, get_ident())
+        self.writer.follow_thread(get_ident())
+        return True
+
+    def begin_block(self, model: Any) -> bool:
+        """Prepare for one of the first `trace_step` blocks. Returns whether it makes a step."""
+        if not self.adopt_thread():
+            return False
+        if isinstance(model, torch.nn.Module):
+            if id(model) not in log.models:
+                self.saw_model(model)
+        else:
+            self.device.notice(None)
+        log.add((ev.BLOCK, None, clock()))
+        if not (self._survey.is_due or self.is_stopped):
+            log.block_thread = get_ident()
+        return not self.is_stopped
+
+    def saw_model(self, model: Any) -> None:
+        self._survey.saw_model(model)
+        self._look_again()
+
+    def saw_optimizer(self, optimizer: Any) -> None:
+        self._survey.saw_optimizer(optimizer)
+        self._look_again()
+
+    def saw_loader(self, source: int | None, iterator: Any) -> None:
+        self._survey.saw_loader(source, iterator)
+        self._look_again()
+
+    def saw_loss(self, loss: Any) -> None:
+        self.device.notice(loss)
+        self._look_again()
+
+    def saw_hidden_sync(self, reason: str) -> None:
+        self._survey.admit_hidden_sync(reason)
+
+    def read_later(self, tensor: Any) -> list[float] | None:
+        """A list that will hold the tensor's value, once the device has it."""
+        value: list[float] = []
+        is_queued = self.device.read_later(tensor, value.append)
+        self._look_again()
+        return value if is_queued else None
+
+    # Rare things, whose step the fold fills in.
+
+    def note_event(self, kind: str, phase: str, detail: str) -> None:
+        location = locate(sys._getframe())
+        self._stamp(lambda step, _: self.writer.event(kind, step, phase, location, None, detail))
+
+    def note_collection(self, ns: int) -> None:
+        location = locate(sys._getframe())
+        self._stamp(lambda step, _: self.writer.add_collection(step, ns, location))
+
+    def saw_error(self, error: BaseException) -> None:
+        """Record an exception where it is first seen, which is where its phase is still open."""
+        key, step = exceptions.identify(error), self.position().step
+        is_known = key == self._error_key and self._error and self._error.step == step
+        if not (is_known or self.is_stopped):
+            self._error_key = key
+            self._stamp(partial(self._store_error, self._describe(error)))
+
+    def _describe(self, error: BaseException) -> Failure:
+        return exceptions.describe(error, layer_of(error, self.deep))
+
+    def _store_error(self, error: Failure, step: int | None, phase: str) -> None:
+        self._error = dataclasses.replace(error, step=step, phase=phase)
+        kind = "out_of_memory" if error.out_of_memory else "exception"
+        detail = f"{error.type}: {error.message}"
+        self.writer.event(kind, step, phase, error.location, error.layer, detail)
+
+    def _stamp(self, function: Any) -> None:
+        if not self.is_stopped:
+            log.add((ev.STAMP, function, 0))
+
+    # The end.
+
+    def describe_failure(self, error: BaseException) -> Failure:
+        """A fatal exception, with the step and phase in which it or its cause arose."""
+        if self._error_key not in [exceptions.identify(e) for e in exceptions.with_causes(error)]:
+            self.saw_error(error)
+        self.position()
+        failure = self._describe(error)
+        if (first := self._error) is None:
+            return failure
+        return dataclasses.replace(failure, step=first.step, phase=first.phase, layer=first.layer)
 
     def suspect(self, error: BaseException) -> None:
         """Remember an exception that is in flight at the end, and may yet be caught."""
-        if failure := self.loop.safely(self.loop.describe_failure, error):
-            self.suspected = id(error), failure
+        try:
+            self.suspected = id(error), self.describe_failure(error)
+        except Exception as bug:  # noqa: BLE001
+            self.give_up(bug)
 
-    def close(self, error: BaseException | None) -> None:
-        loop = self.loop
-        if error is not None and (self.is_writing or self._would_have_trained()):
+    def give_up(self, bug: Exception) -> None:
+        self.writer.note(errors.swallow(bug, "Steps are no longer recorded"))
+        self.stop()
+
+    def stop(self) -> None:
+        """Log nothing more."""
+        self.is_stopped = True
+        if log.owner is self:
+            choice.stop_listening()
+            log.add = _discard
+
+    def close(self, error: BaseException | None, *, at_exit: bool) -> None:
+        try:
+            self._end_steps(error)
+            self.stop()
+            self.device.close()
+            if self.deep is not None:
+                self.deep.close()
+        except Exception as bug:  # noqa: BLE001
+            self.give_up(bug)
+        if self.writer.has_started:
+            self.writer.close(leave_to_launcher=at_exit)
+
+    def _end_steps(self, error: BaseException | None) -> None:
+        cut_short = False
+        if error is not None and (self.writer.has_started or self._would_have_trained()):
             self.start_writing()
-            if failure := loop.safely(loop.describe_failure, error):
-                self.writer.fail(failure)
-                if failure.step == loop.step:
-                    loop.safely(loop.end_step, None, None, True)
-        elif loop.turns.waiting:
-            loop.safely(loop.end_step_by_optimizer)
-        elif loop.step == 0 and loop.thread is not None and not loop.has_blocks:
-            self.note(
+            self.writer.fail(failure := self.describe_failure(error))
+            cut_short = failure.step == self.position().step
+        log.add((ev.END, cut_short, clock()))
+        if error is None and self.position().step == 0:
+            self.writer.note(
                 "No step was seen to end. If the script updates its weights without a torch.optim "
                 "optimizer, or in manual mode, put each step in `with traceml.trace_step():`."
             )
-        loop.stop()
-        _stop_listening()
-        self.device.close()
-        if self.deep is not None:
-            loop.safely(self.deep.close)
-        if self.is_writing:
-            self.writer.close()
 
     def _would_have_trained(self) -> bool:
         """Whether a process that fails during start-up is a rank, not its helper or its parent."""
-        if self.loop.thread is None:
+        if self.is_stopped:
             return False  # a rank's forked helper, which has inherited the process group
         if group_size() > 1:
             return True
         return self.is_the_job and ("RANK" in os.environ or not has_launch_recorded())
 
-    def _follow_this_thread(self) -> None:
-        loop = self.loop
-        if loop.thread != get_ident():
-            loop.adopt_thread()
-        if loop.step is None and loop.thread == get_ident() and "input" not in listeners:
-            loop.begin()
 
-
-_current: Session | None = None
-_last: Session | None = None
-# A forked child keeps its parent's recording, so that none of its finalizers runs there.
-_inherited: list[Session] = []
-
-
-def _stop_listening() -> None:
-    listeners.clear()
-    forward.stop_looking()
-    pauses.unhook_collector()
-
-
-def is_disabled() -> bool:
-    return os.environ.get("TRACEML_DISABLED", "").lower() not in ("", "0", "false", "no", "off")
-
-
-def current() -> Session | None:
-    return _current
-
-
-def last() -> Session | None:
-    """The recording under way, or else the one that ended last."""
-    return _current if _current and (_current.is_writing or not _last) else _last
-
-
-def start(mode: str = "auto", phases: Iterable[str] = (), forked: bool = False) -> Session:
-    """Start listening. The launcher's `watch` and `deep` apply whatever the script asks for."""
-    global _current
-    session = _current = Session(forked)
-    launched_as = os.environ.get("_TRACEML_MODE")
-    session.tag(json.loads(os.environ.get("_TRACEML_TAGS") or "{}"))
-    if launched_as == "watch":
-        session.mode = "watch"
-        session.loop.stop()
-        return session
-    session.loop.safely(session.hook, mode, phases)
-    exits.call_at_exit(finish)
-    if launched_as == "deep":
-        from traceml.recorder.deep import Deep
-
-        session.deep = Deep(session.writer, session.device, everything=True)
-    return session
-
-
-def ensure() -> Session | None:
-    """The recording, started if need be. None if nothing is to be timed."""
-    session = _current or (None if is_disabled() else start())
-    return None if session is None or session.mode == "watch" else session
-
-
-def attach(is_the_job: bool = False) -> None:
-    """Record a process under `traceml run`. One that never trains leaves no file."""
-    if _current is None and not is_disabled():
-        session = start()
-        session.is_the_job = is_the_job
-        if session.mode == "watch":
-            session.start_writing()
-
-
-def flush() -> None:
-    """Return once every finished step can be read."""
-    if _current is not None:
-        _current.flush()
-
-
-def finish(error: BaseException | None = None) -> None:
-    global _current, _last
-    session, _current = _current, None
-    if session is not None:
-        session.loop.safely(session.close, error)
-        _last = session if session.is_writing else _last
-    elif _last is not None and _last.suspected and _last.suspected[0] == id(error):
-        _last.writer.fail(_last.suspected[1])
-
-
-def _after_fork() -> None:
-    """The child may be a rank, a loader's worker or a helper, so it listens and writes nothing."""
-    global _current, _last
-    parent, _current, _last = _current, None, None
-    if parent is None:
-        return
-    _inherited.append(parent)
-    # What a loader forks is its worker, and what a rank forks is no new rank.
-    is_helper = parent.loop.fetching or parent.loop.thread is None or group_size() > 1
-    parent.loop.stop()
-    _stop_listening()
-    if parent.deep is not None:
-        parent.deep.stop()
-    if is_helper:
-        _current = Session(forked=True)
-        _current.loop.stop()
-    else:
-        child = start(parent.mode, parent.phases, forked=True)
-        child.chosen_dir = parent.run_dir or parent.chosen_dir
-        child.tag(parent.tags)
-
-
-os.register_at_fork(after_in_child=_after_fork)
+@hide_from_compiler
+def _discard(event: Event) -> None:
+    pass

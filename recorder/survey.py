@@ -1,21 +1,19 @@
 """Writes down what is being trained, and how: the model, its optimizer, loader and strategy."""
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from traceml.recorder import forward
-from traceml.recorder.identity import group_size
-from traceml.recorder.patches import hide_from_compiler, listeners
-from traceml.recorder.timeline import FORWARD
-
-if TYPE_CHECKING:
-    from traceml.recorder.loop import Loop
+from traceml.recorder.cuda.device import Device
+from traceml.recorder.events import log
+from traceml.recorder.fold import Fold
+from traceml.recorder.inbox import Inbox
+from traceml.recorder.writer.identity import group_size
 
 # A job that keeps making new models or loaders has shown what it is like by then.
 MAX_SEEN = 64
-# Lazy modules have their shapes by then, and each of a GAN's models has had a turn.
+# A model that is going to be seen has been by then.
 FIRST_STEPS = 3
 
 # By the name of a class, or of a base class, of any of the model's modules. The first found counts.
@@ -29,124 +27,86 @@ _STRATEGIES = {
 _WRAPPERS = {*_STRATEGIES, "OptimizedModule"}
 
 
-@hide_from_compiler
 class Survey:
-    def __init__(self, loop: "Loop") -> None:
-        self.due = True  # whether the open step's end has anything to do here
-        self.models: dict[int, weakref.ref[Any]] = {}
-        self.wants_loader = True
-        self.compiled = False
-        self._loop = loop
+    """It runs on the training thread, where the job's objects hold still."""
+
+    def __init__(self, inbox: Inbox, device: Device) -> None:
+        self.is_due = True  # whether the end of the open step has anything to do here
+        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._inbox = inbox
+        self._device = device
         self._undescribed: list[weakref.ref[Any]] = []
         self._loaders: dict[int | None, dict[str, Any]] = {}
-        self._datasets: set[int] = set()
-        self._saw_optimizer = False
+        self._saw_optimizer = self._compiled = False
         self._largest = (False, -1)
-        self._last_step_to_look = FIRST_STEPS - 1
-
-    def begin(self) -> None:
-        if "forward" in listeners and not forward.can_search():
-            forward.hook_existing_models()
-
-    def saw_block(self, model: Any) -> None:
-        if isinstance(model, torch.nn.Module):
-            if "forward" in listeners:
-                forward.hook_class_of(model)
-            self._add(model)
-            self._loop.session.device.notice(model)
-        else:
-            self._loop.session.device.notice(None)
 
     def saw_model(self, model: Any) -> None:
-        if len(self.models) < MAX_SEEN:
-            self._add(model)
-            self._loop.session.device.notice(model)
-
-    def saw_iter(self, source: int, dataset: Any) -> None:
-        self._loaders.pop(source, None)  # a loader that is gone may have had this id
-        self.saw_dataset(dataset)
-
-    def saw_dataset(self, dataset: Any) -> None:
-        if id(dataset) not in self._datasets and len(self._datasets) < MAX_SEEN:
-            self._datasets.add(id(dataset))
-            self._look_for_models()  # validation may call others than training does
+        """It is described once its step has ended, when lazy modules have their shapes."""
+        if len(log.models) < MAX_SEEN:
+            log.models.add(id(model))
+            self._undescribed.append(weakref.ref(model))
+            self._device.notice(model)
+            self.is_due = True
 
     def saw_loader(self, source: int | None, iterator: Any) -> None:
-        """Keep a loader's settings until it is known which loader is trained on."""
-        if source not in self._loaders and len(self._loaders) < MAX_SEEN:
+        """Keep a loader's settings until it is known which loader is trained on.
+
+        With no source, it is read by another thread, or from inside `trace_input`.
+        """
+        if iterator is None:  # at iter(), for a loader that is gone may have had this id
+            self._loaders.pop(source, None)
+        elif source not in self._loaders and len(self._loaders) < MAX_SEEN:
             self._loaders[source] = _loader_settings(iterator)
-            self.due = True
+            self.is_due = True
 
     def saw_optimizer(self, optimizer: Any) -> None:
-        session = self._loop.session
-        session.device.notice(optimizer)
-        self._look_for_models()
-        self._last_step_to_look = max(self._last_step_to_look, (self._loop.step or 0) + 1)
+        self.optimizers.add(optimizer)
+        self._device.notice(optimizer)
         if not self._saw_optimizer:
             self._saw_optimizer = True
             defaults = getattr(optimizer, "defaults", {})
             given = {key: defaults.get(key) for key in ("fused", "foreach")}
             self._describe("optimizer", {"class": type(optimizer).__name__, **given})
 
-    def end_step(self, step: int, slots: list[int]) -> None:
-        loop = self._loop
-        if self.wants_loader and self._loaders:
-            # None stands for a loader that is read by another thread, or from inside trace_input.
-            known = [s for s in (*loop.batches.trained_sources, None) if s in self._loaders]
+    def end_step(self, step: int, fold: Fold) -> None:
+        self._compiled = fold.saw_compiler
+        self._device.notice(None)
+        if log.wants_loaders:
+            known = [source for source in (*fold.sources, None) if source in self._loaders]
             if known:
                 self._describe("loader", self._loaders[known[0]])
-                self.wants_loader = False
+            log.wants_loaders = not known and not (fold.sources and step >= FIRST_STEPS)
         while self._undescribed:
             if (model := self._undescribed.pop()()) is not None:
                 self._describe_model(model)
-        if step == 0 and "sync" not in listeners and group_size() > 1:
+        if step == 0 and "sync" not in log.listening and group_size() > 1:
             self.admit_hidden_sync("The sync phase is not hooked")
-        blind = "forward" in listeners and not loop.saw_model
-        if blind:
-            loop.watched &= ~(1 << FORWARD)
-            if step == 0:
-                self.begin()
-        elif "forward" in listeners and FORWARD not in loop.unwatched:
-            loop.watch(FORWARD)
-        if step >= self._last_step_to_look:
-            self.due = False
-            forward.stop_looking()
-            if blind and not slots[FORWARD]:
-                loop.session.note(
-                    "No model was seen being called, as happens inside a compiled function, so "
-                    'its forward counts as other. Wrap the call in traceml.phase("forward").'
-                )
-
-    def _add(self, model: Any) -> None:
-        if id(model) not in self.models and len(self.models) < MAX_SEEN:
-            self.models[id(model)] = weakref.ref(model)
-            self._undescribed.append(weakref.ref(model))
-            self.due = True
-
-    def _look_for_models(self) -> None:
-        if "forward" in listeners:
-            forward.look_for_models()
-            self.due = True
+        if step == FIRST_STEPS - 1 and "forward" in log.listening and not fold.saw_forward:
+            self._inbox.note(
+                "No model was seen being called, as happens inside a compiled function, so "
+                'its forward counts as other. Wrap the call in traceml.phase("forward").'
+            )
+        self.is_due = step < FIRST_STEPS - 1
 
     def _describe(self, prefix: str, settings: dict[str, Any]) -> None:
         given = {f"{prefix}.{key}": value for key, value in settings.items() if value is not None}
-        self._loop.session.writer.describe(given)
+        self._inbox.describe(given)
 
     def _describe_model(self, model: Any) -> None:
-        self._loop.session.device.notice(model)
+        self._device.notice(model)
         parameters = [p for p in model.parameters() if not torch.nn.parameter.is_lazy(p)]
         classes = {cls.__name__ for kind in set(map(type, model.modules())) for cls in kind.__mro__}
         strategy = next((name for cls, name in _STRATEGIES.items() if cls in classes), None)
         if strategy is None and any(type(p).__name__ == "DTensor" for p in parameters):
             strategy = "dtensor"
         if strategy is not None:
-            self._loop.session.writer.describe({"strategy": strategy})
+            self._inbox.describe({"strategy": strategy})
             self._check_sync(strategy, parameters)
         # The model is the largest of those that are trained.
         size = any(p.requires_grad for p in parameters), sum(p.numel() for p in parameters)
         if size > self._largest:
             self._largest = size
-            compiled = self.compiled or "OptimizedModule" in classes
+            compiled = self._compiled or "OptimizedModule" in classes
             settings = {"class": _class_name(model), "parameters": size[1], "compiled": compiled}
             self._describe("model", settings)
 
@@ -157,12 +117,12 @@ class Survey:
         # so does tensor parallelism inside its operators.
         in_operators = any(getattr(getattr(p, "device_mesh", 0), "ndim", 1) > 1 for p in parameters)
         on_cpu = all(p.is_cpu for p in parameters) and not torch.cuda.is_initialized()
-        if not (strategy.startswith("fsdp") and on_cpu) or in_operators or self.compiled:
+        if not (strategy.startswith("fsdp") and on_cpu) or in_operators or self._compiled:
             self.admit_hidden_sync(f"The strategy ({strategy}) communicates while it computes")
 
     def admit_hidden_sync(self, reason: str) -> None:
-        self._loop.session.writer.describe({"strategy.hidden_sync": True})
-        self._loop.session.note(
+        self._inbox.describe({"strategy.hidden_sync": True})
+        self._inbox.note(
             f"{reason}, so forward, backward and optimizer times may include waiting for other "
             "ranks."
         )

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 import traceml
 from traceml.format.layout import RANKS_DIR, SUMMARY_JSON, SUMMARY_TEXT
 from traceml.format.segments import write_segment
-from traceml.recorder.attempts import ATTEMPT_CLAIMS
+from traceml.recorder.writer.attempts import ATTEMPT_CLAIMS
 
 ROOT = Path(__file__).resolve().parent.parent
 # Name: what follows `traceml run`, and the verdict that it must get.

@@ -1,10 +1,13 @@
 import os
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from tests.processes import ROOT
+from traceml.format import seal
+from traceml.recorder import children
 
 pytest_plugins = ["tests.screens"]
 
@@ -15,6 +18,39 @@ def jobs_start_with_default_signals():
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+
+
+@pytest.fixture(scope="session")
+def error_log(tmp_path_factory):
+    """The recorder writes each error that it swallows there, from any process of any test."""
+    path = tmp_path_factory.mktemp("errors") / "swallowed.txt"
+    path.touch()
+    with mock.patch.dict(os.environ, _TRACEML_ERROR_LOG=str(path)):
+        yield path
+
+
+@pytest.fixture(autouse=True)
+def swallowed(error_log):
+    """Fails the test if the recorder hid an error. Calling it takes those that a test planted."""
+
+    def take():
+        text = error_log.read_text()
+        error_log.write_text("")
+        return text
+
+    yield take
+    assert not (text := take()), f"The recorder swallowed an error of its own:\n{text}"
+
+
+@pytest.fixture
+def seals_here(monkeypatch):
+    """Saves a test that records in its own process the third of a second that a child takes."""
+
+    def seal_now(run_dir, ranks):
+        seal.main(str(run_dir), *(f"{attempt}-{rank}" for attempt, rank in ranks))
+        return mock.Mock(returncode=0)
+
+    monkeypatch.setattr(children, "start_sealing", seal_now)
 
 
 @pytest.fixture(scope="session")

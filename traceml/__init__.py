@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from traceml.recorder.api import log as log
     from traceml.recorder.api import phase as phase
     from traceml.recorder.api import trace_input as trace_input
+    from traceml.recorder.api import trace_model as trace_model
+    from traceml.recorder.api import trace_model_instance as trace_model_instance
     from traceml.recorder.api import trace_step as trace_step
-    from traceml.recorder.deep import trace_model as trace_model
-    from traceml.recorder.deep import trace_model_instance as trace_model_instance
     from traceml.summary import final_summary as final_summary
     from traceml.summary import flat_summary as flat_summary
 
@@ -38,8 +38,8 @@ _HOMES = {
     "log": "recorder.api",
     "phase": "recorder.api",
     "trace_input": "recorder.api",
-    "trace_model": "recorder.deep",
-    "trace_model_instance": "recorder.deep",
+    "trace_model": "recorder.api",
+    "trace_model_instance": "recorder.api",
     "trace_step": "recorder.api",
 }
 __all__ = list(_HOMES)

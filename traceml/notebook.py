@@ -17,7 +17,8 @@ from traceml.analyzer.live.feed import Update, feed
 from traceml.analyzer.live.panel import coverage, log_line
 from traceml.analyzer.report.html import summary_html
 from traceml.errors import missing_extra
-from traceml.recorder import forks
+from traceml.recorder import interlock
+from traceml.recorder.switches import is_disabled
 
 _CHECK_EVERY_S = 0.25
 
@@ -46,11 +47,11 @@ def live(run_dir: str | os.PathLike[str] | None = None) -> None:
     idle = threading.Event()
     hooks = {}
     if run_dir is None:
-        from traceml.recorder import session
+        from traceml.recorder import process
 
-        if session.is_disabled():
+        if is_disabled():
             return
-        locate = _recording_folder(session.current)
+        locate = _recording_folder(process.current)
         hooks = {"pre_run_cell": lambda _: idle.clear(), "post_run_cell": lambda _: idle.set()}
     else:
         locate = partial(os.fspath, run_dir)
@@ -116,6 +117,6 @@ def _refresh(
             return
     with ExitStack() as stack:
         # A worker forked just now would keep the pipe open that tells us our child has started.
-        with forks.held_off():
+        with interlock.held_off():
             stack.enter_context(feed(path, on_update))
         ended.wait()

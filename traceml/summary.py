@@ -31,13 +31,14 @@ def final_summary(print_text: bool = False) -> dict[str, Any] | None:
     few seconds at most for other ranks' last steps. It returns None if TraceML is disabled, and
     None with a warning if there is nothing to summarize.
     """
-    from traceml.recorder import session
+    from traceml.recorder import process
+    from traceml.recorder.switches import is_disabled
 
-    if session.is_disabled():
+    if is_disabled():
         return None
-    session.flush()
-    recording = session.last()
-    if recording and recording.is_writing and not recording.run_dir:
+    process.flush()
+    recording = process.last()
+    if recording and recording.writer.has_started and not recording.run_dir:
         _warn("this process has no files in the run directory")
         return None
     run_dir = (recording and recording.run_dir) or os.environ.get("TRACEML_RUN_DIR")

@@ -66,8 +66,7 @@ class Store:
     seen: set[tuple[int, int]] = field(default_factory=set)
     damaged: dict[str, str] = field(default_factory=dict)  # file -> what is wrong; left out
     strays: list[str] = field(default_factory=list)
-    # Tables that have a folder and nothing in it. A folder is made only for a file.
-    emptied: list[str] = field(default_factory=list)
+    emptied: list[str] = field(default_factory=list)  # tables whose files are missing
     trimmed: bool = False  # older files were passed over, for a live view
     # Owns the folder of a source that was imported on the fly.
     temporary: tempfile.TemporaryDirectory[str] | None = None
@@ -116,8 +115,7 @@ def open_store(path: str | os.PathLike[str], *, partial: bool = False, live: boo
     _read_journals(store, live)
     _add_starting_ranks(store)
     listed = {table: _list_segments(store, table) for table in TABLES}
-    present = store.folder.entries()
-    store.emptied = [t for t in TABLES if t in present and not (listed[t] or store.journals)]
+    store.emptied = _emptied(store, listed)
     if live:
         newest = _newest(listed, store)
         store.trimmed, listed = newest != listed, newest
@@ -247,6 +245,22 @@ def _list_segments(store: Store, table: str) -> list[Segment]:
         else:
             store.strays.append(f"{table}/{name}")
     return segments
+
+
+def _emptied(store: Store, listed: dict[str, list[Segment]]) -> list[str]:
+    """Tables that lack a rank that says it wrote to them, or whose folder is there and empty.
+
+    A folder is made only for a file. Missing steps are counted elsewhere, to the row.
+    """
+    present, unsealed = store.folder.entries(), {span[:2] for span in store.journals}
+
+    def is_missing(table: str) -> bool:
+        found = unsealed | {segment.span[:2] for segment in listed[table] if segment.span}
+        wrote = {(info.attempt, info.rank) for info in store.ranks if table in info.tables}
+        is_empty = table in present and not (listed[table] or unsealed)
+        return is_empty or (table != "steps" and not wrote <= found)
+
+    return list(filter(is_missing, TABLES))
 
 
 def _newest(listed: dict[str, list[Segment]], store: Store) -> dict[str, list[Segment]]:

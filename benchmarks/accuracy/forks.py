@@ -12,7 +12,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
 
@@ -63,9 +63,6 @@ def fork_server(python=sys.executable):
 
 def _serve():
     import job
-
-    with suppress(ImportError):
-        import pyarrow.parquet  # noqa: F401 - or the recorder would, in every job
 
     print(flush=True)
     for line in sys.stdin:

@@ -5,7 +5,7 @@ import traceml
 
 
 @pytest.fixture
-def recording(tmp_path, monkeypatch):
+def recording(tmp_path, monkeypatch, swallowed, seals_here):
     """Starts a recording. Calling the result finishes it and gives the run."""
     monkeypatch.delenv("TRACEML_DISABLED", raising=False)
     threads = torch.get_num_threads()

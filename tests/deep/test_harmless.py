@@ -166,14 +166,15 @@ def test_tracing_and_scripting_still_work(recording):
     assert not any("stopped" in note for note in recording().summary()["notes"])
 
 
-def test_a_fault_of_ours_ends_deep_mode_and_not_training(recording, monkeypatch):
-    monkeypatch.setattr("traceml.recorder.layer_sample.size_bytes", lambda tensor: 1 / 0)
+def test_a_fault_of_ours_ends_deep_mode_and_not_training(recording, monkeypatch, swallowed):
+    monkeypatch.setattr("traceml.recorder.deep.sample.size_bytes", lambda tensor: 1 / 0)
     model = traceml.trace_model_instance(nn.Linear(2, 2))
 
     assert len(train(model, torch.ones(2), 3)) == 3
     summary = recording().summary()
     assert summary["run"]["steps"] == 3
     assert any("ZeroDivisionError" in note for note in summary["notes"])
+    assert "ZeroDivisionError" in swallowed()
 
 
 class _FailInBackward(torch.autograd.Function):

@@ -185,11 +185,11 @@ def second_device():
     train(on_gpu(Kernels(), index=1), batches())
 
 
-def captured(model, optimizer, static):
+def captured(model, optimizer, static, kind=sim.CUDAGraph):
     side = torch.cuda.Stream()
     with sim.on_stream(side):
         train(model, batches(steps=3), optimizer)
-    graph = torch.cuda.CUDAGraph()
+    graph = kind()
     with sim.capture(graph):
         loss = model(static)
         loss.backward()
@@ -210,13 +210,18 @@ def graph_replay():
 
 
 @job
-def graph_replay_in_an_untouched_script():
+def graph_replay_in_an_untouched_script(kind=sim.CUDAGraph):
     model = on_gpu(Kernels())
     static = place(torch.zeros(2, 500, dtype=torch.uint8))
-    graph = captured(model, Optimizer(model), static)
+    graph = captured(model, Optimizer(model), static, kind)
     for batch in batches():
         static.copy_(batch, non_blocking=True)
         graph.replay()
+
+
+@job
+def accelerator_graph_replay():
+    graph_replay_in_an_untouched_script(sim.Graph)
 
 
 @job
@@ -383,6 +388,32 @@ def device_fails():
     train(on_gpu(Kernels()), batches(load_ms=200), after=fail)
 
 
+def device_fails_after_a_logged_tensor():
+    def log_and_fail(step, loss):
+        traceml.log(loss=loss)
+        gpu.failed = step >= 5
+        if step == 8:
+            loss.item()
+
+    train(on_gpu(Kernels()), batches(), after=log_and_fail)
+
+
+@job
+def validation():
+    def validate(step, loss):
+        with torch.no_grad():
+            for batch in batches(steps=300 if step == 30 else 2):
+                model(batch.to("cuda", non_blocking=True))
+
+    train(model := on_gpu(Kernels()), batches(), after=validate)
+
+
+@job
+def queue_is_full():
+    """The host is held up in its launches, so its times match the device's, which is far behind."""
+    train(on_gpu(Kernels(kernels=2000)), batches(steps=30))
+
+
 def hang_at(first):
     return lambda step, loss: launch(1, float("inf"), 0.01) if step == first else None
 
@@ -390,7 +421,7 @@ def hang_at(first):
 @job
 def device_hangs_and_the_job_exits():
     model = on_gpu(Kernels(kernels=1))
-    with mock.patch("traceml.recorder.cuda.MAX_PENDING", 64):
+    with mock.patch("traceml.recorder.cuda.gpu.MAX_PENDING", 64):
         train(model, batches(steps=300), Optimizer(model, kernels=1), after=hang_at(30))
 
 
@@ -407,7 +438,7 @@ def careless_recorder():
     train(on_gpu(Kernels()), batches(steps=3))
 
     def as_recorder(source):
-        exec(compile(source, "traceml/recorder/careless.py", "exec"), {"cuda": torch.cuda})
+        exec(source, {"cuda": torch.cuda, "__name__": "traceml.recorder.careless"})
 
     as_recorder("cuda.synchronize(); cuda.reset_peak_memory_stats(0)")
     as_recorder("cuda.Event().record(cuda.current_stream(1))")
@@ -424,19 +455,20 @@ def careless_recorder():
 def main(folder, *names):
     sim.install()
     # The real machine's load says nothing about jobs whose time is virtual.
-    mock.patch("traceml.recorder.system.System.sample", lambda *args: {}).start()
+    mock.patch("traceml.recorder.samplers.system.System.sample", lambda *args: {}).start()
     for name in names or JOBS:
         gpu.reset()
         torch.cuda._initialized = False
         methods = dict(vars(torch.Tensor))
         traceml.init(run_dir=Path(folder, name))
         caught = globals()[name]()
-        trained_ns = gpu.now_ns
+        trained_ns, calls = gpu.now_ns, gpu.calls
         traceml.finish()
         seen = {
             "violations": sorted(set(gpu.violations)),
             "caught": caught,
             "calls": gpu.calls,
+            "calls_in_training": calls,
             "events_in_use": len(gpu.events),
             "pinned_allocations": gpu.pinned_allocations,
             "memory_reads": gpu.memory_reads,

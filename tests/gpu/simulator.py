@@ -7,12 +7,12 @@ backward runs on another thread. What a recorder must never do is listed in `vio
 """
 
 import contextlib
+import os
 import sys
 import threading
 import time
 from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -24,7 +24,7 @@ QUEUE_DEPTH = 1024  # launches beyond it block the host
 COPY_BYTES_PER_MS = 1000
 UUID = "5fd0a6b2-1c3e-4f7a-9d21-0123456789ab"
 
-_PASS_THROUGH = (__file__, "/torch/", "cuda_hooks.py", "(skipped like importlib")
+_PASS_THROUGH = (__file__, "/torch/", "hooks/cuda.py", "(skipped like importlib")
 _Tensor = torch._C.TensorBase
 _real_sleep = time.sleep
 _thread = threading.local()
@@ -33,17 +33,17 @@ _thread = threading.local()
 class Machine:
     def __init__(self):
         self.now_ns = time.perf_counter_ns()
+        self.pinned_allocations = 0
         self.reset()
 
     def reset(self):
         self.violations = []
         self.calls = 0  # by the recorder, on events and streams
-        self.events = set()
+        self.events = set()  # their ids
         self.streams = {}
         self.capture = None
         self.failed = False
         self.contexts = set()
-        self.pinned_allocations = 0
         self.memory_reads = 0
         self.allocated = defaultdict(int)
         self.peak = defaultdict(int)
@@ -80,7 +80,7 @@ def _by_recorder():
     frame = sys._getframe(1)
     while any(part in frame.f_code.co_filename for part in _PASS_THROUGH):
         frame = frame.f_back
-    return "recorder" in Path(frame.f_code.co_filename).parts[-2:]
+    return str(frame.f_globals.get("__name__")).startswith("traceml.recorder")
 
 
 def _forbid(what):
@@ -149,13 +149,17 @@ class Event:
         self.timing = enable_timing
         self.device_index = self.done_ns = None
 
+    def __del__(self, write=os.write, machine=gpu):
+        if machine.failed and self.done_ns is not None:
+            write(2, b"CUDA warning: device-side assert triggered (function ~CUDAEvent)\n")
+
     def record(self, stream=None):
         stream = stream or torch.cuda.current_stream()
         _driver_call("Event.record", stream.device_index)
         if self.device_index not in (None, stream.device_index):
             raise RuntimeError("Event device does not match recording stream's device")
         self.device_index = stream.device_index
-        gpu.events.add(self)
+        gpu.events.add(id(self))
         self.done_ns = max(stream.free_ns, gpu.now_ns)
 
     def query(self):
@@ -186,6 +190,13 @@ class CUDAGraph:
     def replay(self):
         host(0.02)
         current().run(self.ms)
+
+
+class Graph(CUDAGraph):
+    """torch.accelerator's, which is no subclass of the other in torch."""
+
+    capture_begin, capture_end = CUDAGraph.capture_begin, CUDAGraph.capture_end
+    replay = CUDAGraph.replay
 
 
 def current(index=None):
@@ -290,6 +301,14 @@ def _double(tensor):
     return place(result, tensor.get_device()) if tensor.is_cuda else result
 
 
+class _PinnedBlock:
+    """Freeing one records an event, and a CUDA error inside that destructor ends the process."""
+
+    def __del__(self, abort=os.abort, machine=gpu):
+        if machine.failed:
+            abort()
+
+
 def _memory_stats(index):
     gpu.memory_reads += 1
     allocated = {"current": gpu.allocated[index], "peak": gpu.peak[index]}
@@ -308,7 +327,11 @@ def install():
     torch.cuda.Event, torch.cuda.Stream, torch.cuda.CUDAGraph = Event, Stream, CUDAGraph
     torch.cuda.synchronize = synchronize
     torch.cuda.device_count = lambda: 2
-    torch.cuda.get_device_properties = lambda index: SimpleNamespace(uuid=UUID)
+    torch.cuda.get_device_properties = lambda index: SimpleNamespace(
+        uuid=UUID, name="Simulated GPU", total_memory=80 * 2**30
+    )
+    torch.accelerator = getattr(torch, "accelerator", SimpleNamespace())
+    torch.accelerator.Graph = Graph
     torch.cuda.graphs._cuda_isCurrentStreamCapturing = lambda: gpu.capture is not None
     torch._C._cuda_getCurrentStream = lambda index: (current(index).stream_id, index, 1)
     torch._C._cuda_memoryStats = _memory_stats
@@ -331,7 +354,7 @@ def install():
         tensor = empty(*args, **kwargs)
         if pin_memory:
             gpu.pinned_allocations += 1
-            tensor.fill_(-1).untyped_storage().pinned = True
+            tensor.fill_(-1).untyped_storage().pinned = _PinnedBlock()
         return tensor
 
     torch.empty = empty_or_pinned

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 
-from traceml.recorder import cuda_hooks
-from traceml.recorder.patches import Patches
+from traceml.recorder.hooks import cuda as cuda_hooks
+from traceml.recorder.hooks.wrapping import Patches
 
 
 @pytest.fixture

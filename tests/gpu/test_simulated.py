@@ -157,7 +157,9 @@ def test_a_job_on_the_second_device_is_timed_there(job):
     job("second_device").takes(**KERNELS)
 
 
-@pytest.mark.parametrize("name", ["graph_replay", "graph_replay_in_an_untouched_script"])
+@pytest.mark.parametrize(
+    "name", ["graph_replay", "graph_replay_in_an_untouched_script", "accelerator_graph_replay"]
+)
 def test_a_replayed_graph_is_compute(job, name):
     replaying = job(name)
 
@@ -266,6 +268,34 @@ def test_a_failed_device_leaves_host_times_and_a_note(job):
     assert failed.steps_on("host")[-25:] == list(range(STEPS - 25, STEPS))
     assert len(failed.steps_on("device")) > 25
     assert "device-side assert" in failed.notes
+
+
+def test_a_failed_device_ends_the_job_with_its_own_traceback_and_nothing_after(tmp_path):
+    name = "device_fails_after_a_logged_tensor"
+    done = python("-m", "tests.gpu.jobs", tmp_path, name, cwd=ROOT, code=1)
+
+    assert done.stderr.splitlines()[-1] == "RuntimeError: CUDA error: device-side assert triggered"
+    assert "CUDA warning" not in done.stderr
+
+
+def test_validation_is_timed_on_the_device_however_long(job):
+    query = "select step, eval_ms from steps where clock = 'device' and step in (30, 31, 32)"
+    found = dict(job("validation").run.sql(query).rows())
+
+    assert found == pytest.approx({30: 62, 31: 9300, 32: 62}, abs=0.5)
+
+
+def test_a_busy_device_is_asked_a_few_times_for_each_phase_and_never_in_a_loop(job):
+    marks = 2 * len(["input", *KERNELS])
+    assert job("hidden_loading").seen["calls_in_training"] < STEPS * marks * 4
+
+
+def test_a_device_whose_queue_is_full_has_not_caught_up(job):
+    assert job("queue_is_full").means("caught_up_forward", "caught_up_backward") == (0, 0)
+
+
+def test_the_gpus_memory_is_known_without_nvml(job):
+    assert job("memory").run.summary()["memory"]["gpu"]["limit_bytes"] == 80 * 2**30
 
 
 def test_a_hung_device_holds_up_neither_the_exit_nor_the_hosts_record(job):

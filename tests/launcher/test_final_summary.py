@@ -13,7 +13,8 @@ def test_it_is_fresh_keeps_the_analyzer_out_and_works_after_finish(tmp_path):
         assert traceml.final_summary() is None
         traceml.init(run_dir="run")
         train(5)
-        traceml.recorder.session.current().loop.timeline.since_ns -= 60 * 10**9  # a long pause
+        (recording := traceml.recorder.process.current()).position()
+        recording._reader.fold._progress_ns -= 60 * 10**9  # a long pause
         summary = traceml.final_summary()
         assert summary["run"]["steps"] == 5 and summary["verdict"]["status"] != "HANG"
         train(4)

@@ -1,12 +1,14 @@
 """Which processes of a job are recorded, and what is left when it ends."""
 
 import socket
+import textwrap
 
+import polars as pl
 import pytest
 
 import traceml
 from tests.launcher.jobs import TRAINING, infos, script, started, summary, wait_until
-from tests.processes import cli
+from tests.processes import cli, python
 
 HELPERS = """
 if __name__ == "__main__":
@@ -48,8 +50,8 @@ def test_watch_records_a_program_without_torch_and_loads_no_numpy_before_it(tmp_
 def test_a_killed_job_is_sealed_and_its_rerun_is_a_new_attempt(tmp_path):
     ending = """
         train(5)
-        import traceml.recorder.session
-        traceml.recorder.session.flush()
+        import traceml.recorder.process
+        traceml.recorder.process.flush()
         if sys.argv[1] == "kill":
             os.kill(os.getpid(), 9)
         raise KeyError("label")
@@ -143,3 +145,26 @@ def test_a_script_that_imports_the_recorder_before_torch_is_recorded_deeply(tmp_
     assert done.stderr == "traceml: recording to run\n"
     assert summary(tmp_path / "run")["run"]["steps"] == 30
     assert summary(tmp_path / "run")["layers"]["total"]["parameter_bytes"] == 80
+
+
+def test_the_launcher_seals_full_journals_while_the_job_runs(tmp_path):
+    script = """
+        import glob, os, signal, time, traceml
+        from traceml.recorder.writer import rank_files
+        rank_files.JOURNAL_BYTES, rank_files.SEAL_EVERY_S = 4000, 0
+        signal.signal(signal.SIGCHLD, lambda *_: os._exit(9))
+        steps = 0
+        while not glob.glob("run/steps/*.parquet"):
+            with traceml.trace_step():
+                steps += 1
+                time.sleep(0.005)
+        print(steps)
+    """
+    (tmp_path / "job.py").write_text(textwrap.dedent(script))
+    launcher = (
+        "from traceml.recorder.writer import rank_files; rank_files.SEAL_EVERY_S = 0.2; "
+        "from traceml.cli import main; main()"
+    )
+    done = python("-c", launcher, "run", "job.py", "--run-dir", "run", cwd=tmp_path)
+    steps = pl.read_parquet(tmp_path / "run" / "steps" / "*.parquet")["step"].sort().to_list()
+    assert steps == list(range(int(done.stdout.split()[0])))

@@ -5,17 +5,17 @@ import sys
 import pytest
 
 import traceml
-from tests.recorder.jobs import Clock, Recorded
-from traceml.recorder import api, forward, pauses, timeline
+from tests.recorder.jobs import Clock, Recorded, clock_readers
+from traceml.recorder import errors
 
 
 @pytest.fixture(autouse=True)
-def fresh_recorder(monkeypatch, tmp_path):
-    for name in [name for name in os.environ if name.lstrip("_").startswith("TRACEML_")]:
+def fresh_recorder(monkeypatch, tmp_path, swallowed, seals_here):
+    for name in [name for name in os.environ if name.startswith("TRACEML_")]:
         monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(api, "_advised", set())
-    monkeypatch.setattr(forward, "_searches_left", forward.MAX_SEARCHES)
+    monkeypatch.setattr(errors, "_advised", set())
+    monkeypatch.setattr(errors, "_warned", set())
     if getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0):
         sys.modules["torch._dynamo"].reset()
     yield
@@ -25,8 +25,8 @@ def fresh_recorder(monkeypatch, tmp_path):
 @pytest.fixture
 def record(monkeypatch, tmp_path):
     """`with record() as run:` records its block on the clock of jobs.spend."""
-    monkeypatch.setattr(timeline, "perf_counter_ns", lambda: Clock.ns)
-    monkeypatch.setattr(pauses, "perf_counter_ns", lambda: Clock.ns)
+    for reader in clock_readers():
+        monkeypatch.setattr(reader, "clock", lambda: Clock.ns)
 
     @contextlib.contextmanager
     def recording(name="run", **options):
@@ -34,6 +34,5 @@ def record(monkeypatch, tmp_path):
         run = Recorded(tmp_path / name)
         yield run
         traceml.finish()
-        assert not [note for rank in run.ranks for note in rank["notes"] if "TraceML:" in note]
 
     return recording

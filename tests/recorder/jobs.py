@@ -1,6 +1,7 @@
 """Real training whose parts take a known time, on a clock that moves only when told to."""
 
 import json
+import sys
 import time
 from pathlib import Path
 
@@ -14,6 +15,14 @@ from traceml.format.schema import PHASES
 
 class Clock:
     ns = time.perf_counter_ns()
+
+
+def clock_readers():
+    import traceml.recorder.api  # noqa: F401
+    from traceml.recorder.hooks.forward import switch
+
+    modules = [module for name, module in sys.modules.items() if name.startswith("traceml.rec")]
+    return [switch, *(m for m in modules if hasattr(m, "clock"))]
 
 
 def spend(ms):

@@ -11,7 +11,7 @@ import torch
 
 import traceml
 from tests.recorder.jobs import COMPUTE, STEP, Descent, Net, Recorded, X, loader, spend, update
-from traceml.recorder import session
+from traceml.recorder import process
 
 
 @pytest.fixture
@@ -196,16 +196,13 @@ def test_recording_without_torch_names_the_extra():
     assert 'pip install ".[torch]"' in ended.stderr
 
 
-def test_a_live_view_that_asks_while_the_writer_is_being_made_gets_no_folder(monkeypatch, job):
-    seen, writer = [], session.Writer
-    monkeypatch.setattr(
-        session, "Writer", lambda *args: seen.append(session.current().run_dir) or writer(*args)
-    )
+def test_a_live_view_gets_no_folder_until_the_rank_has_one(job):
+    recording = process.start()
+    assert recording.run_dir is None
     traceml.init(run_dir="run")
     update(*job, X)
-    session.flush()
-    assert seen == [None]
-    assert session.current().run_dir.name == "run"
+    process.flush()
+    assert recording.run_dir.name == "run"
 
 
 def test_run_dir_may_start_with_a_tilde(monkeypatch, job, tmp_path):

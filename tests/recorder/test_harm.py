@@ -33,7 +33,8 @@ from tests.recorder.jobs import (
     spend,
     update,
 )
-from traceml.recorder import batches, imports, loop, warning
+from traceml.recorder import fold, process
+from traceml.recorder.hooks import forward, imports, loaders
 
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 
@@ -167,7 +168,6 @@ def test_inner_layers_run_none_of_our_code(record, job, after_deep_mode):
         with record("deep"):
             update(traceml.trace_model_instance(job[0]), job[1], X)
 
-    # A class of its own: one that was ever an outermost module in this process stays hooked.
     class Scale(nn.Module):
         def __init__(self):
             super().__init__()
@@ -183,7 +183,7 @@ def test_inner_layers_run_none_of_our_code(record, job, after_deep_mode):
 
         def count(frame, event, argument):
             name = frame.f_globals.get("__name__", "")
-            if event == "call" and name.startswith("traceml") and "pauses" not in name:
+            if event == "call" and name.startswith("traceml") and "collector" not in name:
                 calls.append(name)
 
         with record(f"depth-{depth}"):
@@ -330,10 +330,10 @@ def test_an_exception_from_the_jobs_signal_handler_gets_through_our_code(monkeyp
         raise TimeoutError
 
     previous = signal.signal(signal.SIGUSR1, preempt)
-    monkeypatch.setattr(batches.Batches, "backward", lambda _: signal.raise_signal(signal.SIGUSR1))
+    monkeypatch.setattr(loaders, "fetch_token", lambda *_: signal.raise_signal(signal.SIGUSR1))
     try:
         with record(), pytest.raises(TimeoutError):
-            update(*job, X)
+            update(*job, next(iter(loader(1))))
     finally:
         signal.signal(signal.SIGUSR1, previous)
 
@@ -341,37 +341,41 @@ def test_an_exception_from_the_jobs_signal_handler_gets_through_our_code(monkeyp
 @pytest.mark.parametrize(
     "broken",
     [
-        (loop.Loop, "begin_usual"),
-        (loop.Loop, "end_usual"),
-        (batches.Batches, "forwarding"),
-        (batches.Batches, "backward"),
-        (batches.Batches, "end_step"),
+        (loaders, "BATCH_DEPTH"),
+        (forward, "look_at_evaluated"),
+        (fold.Fold, "feed"),
+        (fold.Fold, "_end_step"),
     ],
 )
-def test_a_bug_of_ours_costs_one_warning_and_training_goes_on(monkeypatch, capfd, job, broken):
-    monkeypatch.setattr(warning, "_warned", set())
+def test_a_bug_of_ours_costs_one_warning_and_training_goes_on(
+    monkeypatch, capfd, job, broken, swallowed
+):
     traceml.init(run_dir="run")
     weights = []
-    for index, x in enumerate(loader(5)):
+    batches = loader(5, collate_fn=lambda rows: [rows])
+    for index, x in enumerate(batches):
         with traceml.trace_step(), traceml.phase("work"):
-            update(*job, x + 1)
+            update(*job, x[0][0] + 1)
+            job[0].eval()(X), job[0].train()
         weights.append(job[0].linear.weight.sum().item())
         if index == 1:
+            process.flush()
             monkeypatch.setattr(*broken, None)
     traceml.finish()
     assert len(set(weights)) == 5
     assert capfd.readouterr().err.count("traceml:") == 1
     assert Recorded("run").column("step") == [0, 1]
     assert "no longer recorded" in Recorded("run").ranks[0]["notes"][0]
+    assert "TypeError" in swallowed()
 
 
 def test_a_hook_that_does_not_fit_a_version_does_not_fail_the_jobs_import(
-    monkeypatch, capfd, tmp_path
+    monkeypatch, capfd, tmp_path, swallowed
 ):
-    monkeypatch.setattr(warning, "_warned", set())
     monkeypatch.setattr(sys, "meta_path", sys.meta_path[:])
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "changed_library.py").write_text("parts = {}")
     imports.when_imported("changed_library", lambda module: module.parts["gone"])
     assert __import__("changed_library").parts == {}
-    assert "cannot hook changed_library" in capfd.readouterr().err
+    assert "changed_library is not hooked" in capfd.readouterr().err
+    assert "KeyError" in swallowed()

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import traceml
 from tests.recorder.jobs import COMPUTE, STEP, Descent, Net, X, loader, spend, update
-from traceml.recorder import forward, session
+from traceml.recorder import process
 
 
 @pytest.fixture
@@ -108,7 +108,7 @@ def test_validation_in_a_script_with_no_loader(record, job):
 def test_validation_with_no_loader_shows_while_it_runs_and_a_teacher_does_not(record, job):
     model, teacher, seen = job[0], Net().eval(), []
     for each in (model, teacher):
-        each.register_forward_hook(lambda *_: seen.append(session.current().loop.position().phase))
+        each.register_forward_hook(lambda *_: seen.append(process.current().position().phase))
     with record():
         update(*job, X)
         validate(model, [X + 1, X + 2, X + 3])
@@ -220,26 +220,7 @@ def test_a_model_that_joins_late_is_found(record, job, new_data):
         for x in loader(6) if new_data else first:
             update(late, optimizer, x)
     found = [times.get("forward") for times in run.times]
-    assert found == [10] * 6 + [8 if new_data else None] + [8] * 5
-
-
-def test_a_process_that_has_made_many_recordings_still_finds_a_new_model(record, monkeypatch):
-    class Newcomer(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.net = Net()
-
-        def forward(self, x):
-            spend(8)
-            return self.net(x)
-
-    monkeypatch.setattr(forward, "_searches_left", 0)
-    with record() as run:
-        model = Newcomer()
-        optimizer = Descent(model)
-        for x in loader(2):
-            update(model, optimizer, x)
-    assert run.times == [STEP | {"forward": 18}] * 2
+    assert found == [10] * 6 + [8] * 6
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -318,7 +299,7 @@ def test_only_the_wait_for_a_prefetch_thread_is_input(record, job, through):
         x = next(batches)
         if when_waiting:
             deadline = time.monotonic() + 30
-            while session.current().loop.position().phase != "input":
+            while process.current().position().phase != "input":
                 assert time.monotonic() < deadline
                 time.sleep(0.001)
             spend(30)

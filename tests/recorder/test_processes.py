@@ -105,7 +105,7 @@ def test_an_exception_loses_nothing_and_its_traceback_is_the_jobs_own(script, tm
     assert (failure["step"], failure["phase"]) == (3, "forward")
     assert failure["location"] == "train.py:12 in train"
     assert len(run.table("events")) == 1
-    assert "recorder" not in done.stderr
+    assert not re.search(r"traceml/recorder|importlib", done.stderr)
     assert re.match("RuntimeError: .*mat1 and mat2", done.stderr.splitlines()[-1])
 
 
@@ -132,7 +132,7 @@ def test_a_crash_is_seen_behind_a_finish_in_finally(script, tmp_path):
 
 def test_children_that_train_record_however_they_end(script, tmp_path):
     script("""
-        from traceml.recorder import session
+        from traceml.recorder import process
 
         def fail(*_):
             train()
@@ -143,7 +143,7 @@ def test_children_that_train_record_however_they_end(script, tmp_path):
             child = multiprocessing.get_context("fork").Process(target=target, args=args)
             child.start(), child.join()
 
-        session.attach()
+        process.attach()
         fork("returned", train)
         fork("left", lambda: (train(), os._exit(0)))
         fork("raised", fail)

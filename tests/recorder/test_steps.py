@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import traceml
-from tests.recorder.jobs import COMPUTE, STEP, Descent, Net, X, loader, spend, update
-from traceml.recorder import session
+from tests.recorder.jobs import COMPUTE, STEP, Clock, Descent, Net, X, loader, spend, update
+from traceml.recorder.events import FRAMEWORK_STEP, log
+from traceml.recorder.hooks import frameworks
 
 
 @pytest.fixture
@@ -233,8 +234,7 @@ def test_samples_are_counted_where_the_batch_shows_them(record, job, collate, sa
 
 def test_a_framework_ends_steps_and_counts_nothing_twice(record, job):
     with record() as run:
-        recording = session.ensure()
-        recording.take_steps()
+        frameworks.take_steps()
         for number, x in enumerate(loader(2), start=100):
             update(*job, x)
             job[1].step()
@@ -244,8 +244,8 @@ def test_a_framework_ends_steps_and_counts_nothing_twice(record, job):
                 traceml.phase("checkpoint").__enter__()  # never ended
                 torch.save({}, "state.pt")
                 spend(3)
-            recording.end_step(global_step=number)
-        recording.release_steps()
+            log.add((FRAMEWORK_STEP, number, Clock.ns))
+        frameworks.release_steps()
     assert run.times == [STEP | {"optimizer": 10, "eval": 24, "checkpoint": 3}] * 2
     assert run.column("global_step") == [100, 101]
 

@@ -17,7 +17,6 @@ from typer.core import TyperCommand
 from traceml.errors import TraceMLError
 
 _TAIL = "traceml.tail"
-_UNSET = ("", "0", "false", "no", "off")  # as the recorder reads TRACEML_DISABLED
 
 
 class View(StrEnum):
@@ -123,6 +122,7 @@ def _job_command(recorder: str, help_text: str) -> Callable[..., None]:
         ] = False,
     ) -> None:
         from traceml.launcher.launch import Job, launch
+        from traceml.recorder.switches import is_disabled
 
         job = Job(
             command=_command(ctx, script),
@@ -131,8 +131,7 @@ def _job_command(recorder: str, help_text: str) -> Callable[..., None]:
             workers=nproc_per_node,
             run_dir=_folder(run_dir or os.environ.get("TRACEML_RUN_DIR")),
             tags=_tags(tag or []),
-            disabled=disable_traceml
-            or os.environ.get("TRACEML_DISABLED", "").lower() not in _UNSET,
+            disabled=disable_traceml or is_disabled(),
         )
         code = launch(job)
         if code == -signal.SIGINT:

@@ -1,7 +1,8 @@
 """Collects a journal's rows in compact columns, and turns them into the schema's tables.
 
-This runs inside training processes, so it keeps no Python object per row, and it builds Arrow
-arrays from buffers: `pyarrow.array` would import pandas, which costs 50 MB.
+A live view reads many journals again and again, so this keeps no Python object per row. It builds
+Arrow arrays from buffers, because `pyarrow.array` would import pandas. The recorder takes only the
+names of the columns from here, and loads neither NumPy nor Arrow.
 """
 
 import struct

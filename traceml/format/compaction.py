@@ -4,8 +4,7 @@ Each step adds a file that covers the old ones before it removes them, so a kill
 leaves every row readable, and readable once.
 """
 
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,75 +13,61 @@ import pyarrow.parquet as pq
 from traceml.format.columns import environment_table
 from traceml.format.journal import JournalReader
 from traceml.format.layout import JOURNAL_DIR, Span
-from traceml.format.segments import Sync, write_segment
+from traceml.format.segments import write_segment
 
-# What a training process holds of a journal, or of a merge, at one time.
+# What is held of a journal, or of a merge, at one time.
 _READ_BYTES = 2**18
 _GROUP_ROWS = 8192
 _GROUP_BYTES = 2 * 2**20
 
-# Called between pieces of work, so that the recorder can go on journalling during a long seal.
-Pause = Callable[[], None]
 
-
-def read_journal(run_dir: Path, span: Span, pause: Pause = lambda: None) -> JournalReader:
+def read_journal(run_dir: Path, span: Span) -> JournalReader:
     reader = JournalReader(span)
     with (run_dir / JOURNAL_DIR / span.journal_name).open("rb", buffering=0) as file:
         while data := file.read(_READ_BYTES):
             reader.feed(data)
-            pause()
     return reader
 
 
-def write_segments(
-    run_dir: Path,
-    journal: JournalReader,
-    done: list[str],
-    pause: Pause = lambda: None,
-    sync: Sync = os.fsync,
-) -> None:
-    """Write a segment for each table of `journal` that is not yet in `done`, and add it there.
+def write_segments(run_dir: Path, journal: JournalReader, done: list[str]) -> None:
+    """Write a segment for each table of `journal` that is not in `done`.
 
     A rank's journals must be sealed in order.
     """
     for table, rows in journal.tables().items():
         if table in done:
             continue
-        pause()
         if table == "environment":
-            _update_environment(run_dir, journal.span, rows, sync)
+            _update_environment(run_dir, journal.span, rows)
         else:
-            write_segment(run_dir / table / journal.span.segment_name, table, [rows], sync)
-        done.append(table)
+            write_segment(run_dir / table / journal.span.segment_name, table, [rows])
 
 
-def _update_environment(run_dir: Path, span: Span, changes: pa.Table, sync: Sync) -> None:
+def _update_environment(run_dir: Path, span: Span, changes: pa.Table) -> None:
     """A rank has one segment of settings, so that each key has one value."""
     folder = run_dir / "environment"
     found = (Span.parse(path.name) for path in folder.glob(f"a{span.attempt}-r{span.rank}-*"))
     earlier = sorted(old for old in found if old and old.last < span.last)
     settings: dict[str, str | None] = {}
-    for rows in [*_read(folder, earlier, lambda: None), changes]:
+    for rows in [*_read(folder, earlier), changes]:
         settings.update(zip(rows["key"].to_pylist(), rows["value"].to_pylist(), strict=True))
     rows = environment_table(span.attempt, span.rank, settings)
-    write_segment(folder / span._replace(first=0).segment_name, "environment", [rows], sync)
+    write_segment(folder / span._replace(first=0).segment_name, "environment", [rows])
     for old in earlier:
         (folder / old.segment_name).unlink(missing_ok=True)
 
 
-def merge(
-    run_dir: Path, table: str, parts: Sequence[Span], pause: Pause, sync: Sync = os.fsync
-) -> Span:
+def merge(run_dir: Path, table: str, parts: Sequence[Span]) -> Span:
     """Replace neighbouring segments of one rank, given in order, with one."""
     folder = run_dir / table
     merged = parts[0]._replace(last=parts[-1].last)
-    write_segment(folder / merged.segment_name, table, _read(folder, parts, pause), sync)
+    write_segment(folder / merged.segment_name, table, _read(folder, parts))
     for part in parts:
         (folder / part.segment_name).unlink(missing_ok=True)
     return merged
 
 
-def _read(folder: Path, parts: Sequence[Span], pause: Pause) -> Iterator[pa.Table]:
+def _read(folder: Path, parts: Sequence[Span]) -> Iterator[pa.Table]:
     """The rows of `parts`, in pieces that make good row groups."""
     held: list[pa.RecordBatch] = []
     for part in parts:
@@ -91,7 +76,6 @@ def _read(folder: Path, parts: Sequence[Span], pause: Pause) -> Iterator[pa.Tabl
             # One row group at a time: a reader of the whole file keeps what it has read.
             for group in range(file.num_row_groups):
                 for batch in file.iter_batches(_GROUP_ROWS // 4, [group], use_threads=False):
-                    pause()
                     held.append(batch)
                     if (
                         sum(map(len, held)) >= _GROUP_ROWS

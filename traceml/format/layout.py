@@ -107,6 +107,7 @@ class RankInfo:
     end_us: int | None = None
     # Set at the end, so that a half-copied run can be told from a whole one.
     step_rows: int | None = None
+    tables: tuple[str, ...] = ()  # that it has rows in
     dropped_rows: int = 0
     failure: Failure | None = None
     heartbeat: Heartbeat | None = None  # the last one, kept here once the journal is gone

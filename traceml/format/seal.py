@@ -1,20 +1,27 @@
-"""Finishes the work of ranks that were killed, so that their run is plain Parquet."""
+"""Turns a run's journals into plain Parquet. It never runs in a training process."""
 
 import dataclasses
 import re
 import time
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from traceml.format import liveness
 from traceml.format.integrity import problem, require_readable
-from traceml.format.layout import JOURNAL_DIR, RANKS_DIR, RankInfo, Span, write_info
+from traceml.format.journal import JournalReader
+from traceml.format.layout import JOURNAL_DIR, RANKS_DIR, RankInfo, Span, rank_path, write_info
 from traceml.format.liveness import Key
 from traceml.format.schema import TABLES
 
 _RANK_FILE = re.compile(r"a(\d{1,9})-r(\d{1,9})\.json", re.ASCII)
 _UNFINISHED_FILE = re.compile(r"\.(a\d+-r\d+-[\d-]+\.parquet)\.\d+\.tmp", re.ASCII)
+# Segments are merged at every so many journals. A week at 2,000 steps a second is 100,000
+# journals, and so at most about 50 files in a table.
+TIERS = (4096, 512, 64, 8)
+# A rank adds the device's late times to its last journal but one, unless they take this long.
+DEVICE_WAIT_S = 600.0
 
 
 @dataclass(frozen=True)
@@ -24,16 +31,17 @@ class Sealed:
     damaged: tuple[Path, ...]  # journals, kept under a new name because parts were unreadable
 
 
-def seal_run(run_dir: Path, launch: str | None = None) -> Sealed:
-    """Seal every rank that has ended or, given a `launch` that has ended, only its ranks."""
+def seal_run(run_dir: Path, launch: str | None = None, only: Key | None = None) -> Sealed:
+    """Seal every rank that has ended, or only those of a `launch` that has, or `only` one."""
     journals = _spans(run_dir / JOURNAL_DIR)
     unfinished = [
         info
         for info in _ranks(run_dir, journals)
         if (info.state == "running" or (info.attempt, info.rank) in journals)
         and launch in (None, info.launch)
+        and only in (None, (info.attempt, info.rank))
     ]
-    live = _live(run_dir, unfinished, wait=launch is None)
+    live = _live(run_dir, unfinished, wait=not (launch or only))
     dead = [info for info in unfinished if info not in live]
     if not dead:
         return Sealed((), tuple(live), ())
@@ -49,6 +57,62 @@ def seal_run(run_dir: Path, launch: str | None = None) -> Sealed:
         sealed = {table: spans[key] for table, spans in segments.items()}
         damaged += _seal_rank(run_dir, info, journals[key], sealed)
     return Sealed(tuple(dead), tuple(live), tuple(damaged))
+
+
+def main(run_dir: str, *ranks: str) -> None:
+    """For a short-lived process: seal what can be of these ranks, each named `attempt-rank`."""
+    for name in ranks:
+        attempt, rank = map(int, name.split("-"))
+        seal_full_journals(Path(run_dir), (attempt, rank))
+        info = liveness.read_info(Path(run_dir, rank_path(attempt, rank)))
+        if info and info.state != "running":
+            seal_run(Path(run_dir), only=(attempt, rank))
+
+
+def with_full_journals(run_dir: Path) -> dict[Key, list[Span]]:
+    """By rank, the journals that it will not write to again, oldest first."""
+    found = {}
+    for key, spans in _spans(run_dir / JOURNAL_DIR).items():
+        full = sorted(spans)[:-1]
+        with suppress(FileNotFoundError):  # it has just been sealed
+            if full:
+                written = (run_dir / JOURNAL_DIR / full[-1].journal_name).stat().st_mtime
+                is_open = full[-1].last + 1 == max(spans).last
+                found[key] = full[: len(full) - (is_open and time.time() - written < DEVICE_WAIT_S)]
+    return {key: full for key, full in found.items() if full}
+
+
+def seal_full_journals(run_dir: Path, key: Key) -> None:
+    """Safe beside a running rank. Small segments are merged, so that their number hardly grows."""
+    from traceml.format.compaction import merge
+
+    for span in with_full_journals(run_dir).get(key, ()):
+        _remove_leftovers(run_dir, {key})
+        segments = {table: _spans(run_dir / table)[key] for table in TABLES}
+        _remove_journal(run_dir, _write_segments(run_dir, span, segments))
+        tier = next((tier for tier in TIERS if (span.last + 1) % tier == 0), 0)
+        for table in TABLES.keys() - {"environment"} if tier else ():
+            spans = sorted(_spans(run_dir / table)[key])
+            if len(parts := [part for part in spans if part.first > span.last - tier]) > 1:
+                merge(run_dir, table, parts)
+
+
+def _write_segments(run_dir: Path, span: Span, segments: dict[str, list[Span]]) -> JournalReader:
+    from traceml.format.compaction import read_journal, write_segments
+
+    reader = read_journal(run_dir, span)
+    done = [table for table in TABLES if _is_covered(run_dir / table, span, segments[table])]
+    write_segments(run_dir, reader, done)
+    return reader
+
+
+def _remove_journal(run_dir: Path, reader: JournalReader) -> list[Path]:
+    """One with damage is kept under a new name, which is returned."""
+    path = run_dir / JOURNAL_DIR / reader.span.journal_name
+    if reader.damaged_bytes:
+        return [path.replace(path.with_name(f".{path.name}.damaged"))]
+    path.unlink()
+    return []
 
 
 def _spans(folder: Path) -> defaultdict[Key, list[Span]]:
@@ -113,27 +177,19 @@ def _is_covered(folder: Path, span: Span, segments: list[Span]) -> bool:
 def _seal_rank(
     run_dir: Path, info: RankInfo, journals: list[Span], segments: dict[str, list[Span]]
 ) -> list[Path]:
-    from traceml.format.compaction import read_journal, write_segments
-
     damaged = []
     for span in sorted(journals):
-        path = run_dir / JOURNAL_DIR / span.journal_name
-        reader = read_journal(run_dir, span)
-        done = [table for table in TABLES if _is_covered(run_dir / table, span, segments[table])]
-        write_segments(run_dir, reader, done)
+        reader = _write_segments(run_dir, span, segments)
         beat = reader.heartbeat
         if beat and (info.heartbeat is None or beat.time_us > info.heartbeat.time_us):
             dropped_rows = max(info.dropped_rows, beat.dropped_rows)
             info = dataclasses.replace(info, heartbeat=beat, dropped_rows=dropped_rows)
         if reader.damaged_bytes:
-            note = f"{reader.damaged_bytes} damaged bytes of {path.name} were left out."
+            note = f"{reader.damaged_bytes} damaged bytes of {span.journal_name} were left out."
             info = dataclasses.replace(info, notes=tuple(dict.fromkeys((*info.notes, note))))
         # The last heartbeat must be somewhere at every moment, for a seal can be killed too.
         write_info(run_dir, info)
-        if reader.damaged_bytes:
-            damaged.append(path.replace(path.with_name(f".{path.name}.damaged")))
-        else:
-            path.unlink()
+        damaged += _remove_journal(run_dir, reader)
     if info.state == "running":
         end_us = info.heartbeat.time_us if info.heartbeat else None
         info = dataclasses.replace(

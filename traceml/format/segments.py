@@ -1,7 +1,7 @@
 """Writes Parquet segments."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
@@ -15,9 +15,6 @@ from traceml.format.schema import FORMAT_VERSION, TABLES
 # Small enough to bound a writer's memory and to let a range of steps skip the rest of a file.
 ROW_GROUP_ROWS = 65_536
 
-# Stands in for os.fsync, so that the recorder can let the job fork meanwhile.
-Sync = Callable[[int], None]
-
 
 @cache
 def arrow_schema(table: str) -> pa.Schema:
@@ -30,17 +27,14 @@ def conform(table: str, rows: pa.Table) -> pa.Table:
     given = dict(zip(rows.column_names, rows.columns, strict=True))
     if unknown := given.keys() - set(schema.names):
         raise ValueError(f"{table} has no column {sorted(unknown)}")
-    pool = pa.system_memory_pool()
     columns = [
-        given[field.name] if field.name in given else pa.nulls(len(rows), field.type, pool)
+        given[field.name] if field.name in given else pa.nulls(len(rows), field.type)
         for field in schema
     ]
     return pa.Table.from_arrays(columns, schema=schema)
 
 
-def write_segment(
-    path: Path, table: str, chunks: Iterable[pa.Table], sync: Sync = os.fsync
-) -> None:
+def write_segment(path: Path, table: str, chunks: Iterable[pa.Table]) -> None:
     """Write `chunks` to `path`, which appears whole or not at all."""
     kinds = TABLES[table]
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -58,8 +52,6 @@ def write_segment(
                 # These let a reader skip ranges of steps, and columns that never vary.
                 write_statistics=table == "steps" or ["attempt", "rank", "step"],
                 store_schema=False,
-                # Arrow's own pool would keep some 10 MB of the training process's memory.
-                memory_pool=pa.system_memory_pool(),
             ) as writer:
                 for chunk in chunks:
                     writer.write_table(conform(table, chunk), ROW_GROUP_ROWS)
@@ -67,7 +59,7 @@ def write_segment(
                 crc = checksum(file, file.tell())
                 writer.add_key_value_metadata({VERSION_KEY: str(FORMAT_VERSION), CHECKSUM_KEY: crc})
             file.flush()
-            sync(file.fileno())
+            os.fsync(file.fileno())
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)

@@ -9,7 +9,8 @@ try:
 except ModuleNotFoundError as error:
     raise missing_extra(error.name or "transformers", "huggingface") from error
 
-from traceml.integrations._hooks import record
+from traceml.recorder import process
+from traceml.recorder.hooks import frameworks
 
 __all__ = ["TraceMLCallback", "TraceMLTrainer"]
 
@@ -18,12 +19,12 @@ class TraceMLCallback(TrainerCallback):  # type: ignore[misc]
     """Starts recording when training begins: `Trainer(..., callbacks=[TraceMLCallback()])`."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if (recording := record()) is not None:
-            recording.take_steps()
+        if (recording := process.follow_framework()) and recording.adopt_thread():
+            frameworks.take_steps()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if (recording := record()) is not None:
-            recording.release_steps()
+        if (recording := process.current()) and recording.adopt_thread():
+            frameworks.release_steps()
 
 
 class TraceMLTrainer(Trainer):  # type: ignore[misc]

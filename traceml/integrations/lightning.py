@@ -28,6 +28,6 @@ class TraceMLCallback(*_callback_classes()):  # type: ignore[misc]
     """Starts recording when the Trainer does: `Trainer(callbacks=[TraceMLCallback()])`."""
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        from traceml.integrations._hooks import record
+        from traceml.recorder.process import follow_framework
 
-        record()
+        follow_framework()

@@ -31,7 +31,7 @@ def attach_early() -> None:
 def attach_recorder() -> None:
     """Once the process has imported torch."""
     if os.environ.get("_TRACEML_MODE") != "watch" or _claim_rank():
-        from traceml.recorder.session import attach
+        from traceml.recorder.process import attach
 
         is_launched = os.environ.get("_TRACEML_LAUNCHER_PID") == str(os.getppid())
         attach(is_the_job=is_launched and _program() not in _AGENTS)

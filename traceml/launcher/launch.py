@@ -16,12 +16,15 @@ from typing import TypeVar
 
 from traceml.format.layout import LaunchInfo, write_info
 from traceml.launcher.processes import ENDING, handling_signals, run_processes, worker_environments
-from traceml.recorder.attempts import default_run_dir
-from traceml.recorder.identity import identify
+from traceml.launcher.sealing import sealing
+from traceml.recorder.samplers import git
+from traceml.recorder.writer.attempts import default_run_dir
+from traceml.recorder.writer.identity import identify
 
 BOOTSTRAP = Path(__file__).with_name("bootstrap")
 # A file system that takes longer than this over one small file is hung.
 _FOLDER_TIMEOUT_S = 20.0
+_GIT_WAIT_S = 1.0
 # From its first line on, Ctrl-C or a reader that has left ends the report without a traceback.
 _REPORT = (
     "import signal, sys; "
@@ -53,7 +56,7 @@ def launch(job: Job) -> int:
         return _run(job, {"TRACEML_DISABLED": "1"})
 
     _say(f"recording to {_shown(run_dir)}")
-    with _live_view(job.view, run_dir):
+    with _live_view(job.view, run_dir), sealing(run_dir):
         code = _run(job, _recorder_environment(job, run_dir, info.id))
     with handling_signals(lambda _: None):
         ended = dataclasses.replace(info, end_us=_now_us(), exit_code=code)
@@ -75,7 +78,17 @@ def _recorder_environment(job: Job, run_dir: Path, launch_id: str) -> dict[str, 
         "_TRACEML_LAUNCH": launch_id,
         "_TRACEML_LAUNCHER_PID": str(os.getpid()),
         "_TRACEML_TAGS": json.dumps(dict(job.tags)),
+        git.VARIABLE: json.dumps(_ask_git(job.command)),
     }
+
+
+def _ask_git(command: Sequence[str]) -> dict[str | None, object]:
+    """So that the job need not have a child for it. A slow answer is left for the job to get."""
+    with _guarded("git did not answer"):
+        status = git.GitStatus(next((Path(w) for w in command if w.endswith(".py")), None))
+        if answer := status.read(last_chance_s=_GIT_WAIT_S):
+            return {status.root: answer}
+    return {}
 
 
 def _open_run(job: Job, info: LaunchInfo) -> Path:

@@ -15,9 +15,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 
 from traceml.errors import TraceMLError
+from traceml.recorder.switches import CAN_RECORD
 
-ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-FORWARDED = (*ENDING, signal.SIGUSR1, signal.SIGUSR2)
+# Windows has only the first two.
+_SIGNALS = signal.Signals.__members__
+ENDING = [_SIGNALS[n] for n in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, n)]
+FORWARDED = [*ENDING, *(_SIGNALS[n] for n in ("SIGUSR1", "SIGUSR2") if hasattr(signal, n))]
 
 # After one worker fails, the others get this long to fail by themselves and say why.
 _TERMINATE_AFTER_S = 1.0
@@ -87,7 +90,7 @@ def run_processes(command: Sequence[str], environments: Sequence[Mapping[str, st
                 running.remove(event)
                 if event.returncode and not code:
                     code = event.returncode
-                    pending = [(now + _KILL_AFTER_S, signal.SIGKILL)]
+                    pending = [(now + _KILL_AFTER_S, getattr(signal, "SIGKILL", signal.SIGTERM))]
                     if now - told_to_end > _KILL_AFTER_S:
                         pending.append((now + _TERMINATE_AFTER_S, signal.SIGTERM))
             if pending and now >= pending[-1][0]:
@@ -125,7 +128,8 @@ class _Witness:
 
     def __init__(self) -> None:
         self._process: Process | None = None
-        self.summon()
+        if CAN_RECORD:
+            self.summon()
 
     def summon(self) -> None:
         with suppress(OSError):
@@ -148,6 +152,8 @@ class _Witness:
 
 
 def _forward(number: int, running: Sequence[Process], witness: _Witness) -> None:
+    if not CAN_RECORD:  # on Windows, the console's Ctrl-C has reached every process already
+        return
     time.sleep(_BROADCAST_S)
     group_has_it = witness.close() == -number
     witness.summon()

@@ -4,8 +4,8 @@ import pytest
 
 from tests.analyzer.diagnoses.plans import TABLE, during, every, stacks
 from tests.build import step_rows
-from tests.storage.test_stacks import calls_through
-from traceml.recorder.stacks import sample
+from tests.writer.test_stacks import calls_through
+from traceml.recorder.samplers.stacks import sample
 
 CAUSES = {
     "checkpoint": "checkpoint",

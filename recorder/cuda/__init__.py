@@ -1,0 +1,1 @@
+"""Times steps on a CUDA device, without ever waiting for it."""

@@ -1,0 +1,1 @@
+"""One file for each thing that is hooked. Hooks append to the log, and decide nothing."""

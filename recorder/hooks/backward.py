@@ -1,0 +1,99 @@
+"""Logs backward passes, and the moment in which DDP begins to wait for the other ranks."""
+
+import functools
+import sys
+from threading import get_ident
+from time import perf_counter_ns as clock
+from typing import Any
+
+import torch
+from torch import cuda
+
+from traceml.recorder.events import BACKWARD, GRADIENTS_DONE, log
+from traceml.recorder.hooks.forward import look_at_evaluated
+from traceml.recorder.hooks.wrapping import (
+    Args,
+    Function,
+    disguise,
+    drop_frame,
+    failed,
+    guarded,
+    hide_from_compiler,
+    is_compiling,
+    trains_here,
+)
+
+# Both backward() and grad() end here. Tensor subclasses look those two up in tables of their own,
+# and would not find a wrapper there.
+ENTRY = "_engine_run_backward" if hasattr(torch.autograd, "_engine_run_backward") else "backward"
+_queue_last: Any = getattr(torch.autograd.Variable._execution_engine, "queue_callback", None)
+
+
+def is_compiled() -> bool:
+    """Whether backward is being compiled, which would trace any hook of ours on its graph."""
+    compiler = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(compiler, "compiled_autograd_enabled", False))
+
+
+def _logged(original: Function) -> Function:
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return original(*args, **kwargs)
+        is_logged = False
+        try:
+            if log.backward_thread != get_ident() and not (log.backward_thread and trains_here()):
+                return original(*args, **kwargs)
+            was_busy, is_logged, handle = log.busy, True, None
+            try:
+                if log.uses_ddp or log.evaluated or cuda._initialized:
+                    handle = _look_at_loss(args, kwargs)
+                log.busy = True
+                log.add((BACKWARD, handle is not None, clock()))
+                result = original(*args, **kwargs)
+            finally:
+                log.busy = was_busy
+                if handle is not None:
+                    handle.remove()
+            log.add((-BACKWARD, None, clock()))
+            return result
+        except BaseException as error:
+            drop_frame(error)
+            if is_logged:
+                failed(BACKWARD, error)
+            raise
+
+    return disguise(backward, original)
+
+
+@guarded
+def _look_at_loss(args: Args, kwargs: dict[str, Any]) -> Any:
+    """Returns the handle of a hook on its graph, if DDP is going to reduce the gradients."""
+    loss = args[0][0] if type(args[0]) is tuple and args[0] else args[0]
+    if isinstance(loss, torch.Tensor) and loss.get_device() != log.loss_device:
+        log.loss_device = loss.get_device()
+        log.owner.saw_loss(loss)
+    if log.evaluated:
+        look_at_evaluated()
+    node = log.uses_ddp and kwargs.get("accumulate_grad", True) and getattr(loss, "grad_fn", None)
+    if not node:
+        return None
+    if is_compiled() or _queue_last is None:
+        log.owner.saw_hidden_sync("DDP's wait cannot be seen in this backward")
+        return None
+    return node.register_prehook(_queue_callback)
+
+
+@hide_from_compiler
+def _queue_callback(gradients: Any) -> None:
+    """Autograd runs its last callbacks in order. The first node queues ours ahead of DDP's."""
+    _queue_last(_gradients_done)
+
+
+@hide_from_compiler
+def _gradients_done() -> None:
+    log.add((GRADIENTS_DONE, None, clock()))
+
+
+@functools.cache
+def hook_backward() -> None:
+    setattr(torch.autograd, ENTRY, _logged(getattr(torch.autograd, ENTRY)))

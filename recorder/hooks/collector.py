@@ -1,0 +1,38 @@
+"""Logs Python's garbage collections, where they run on the training thread."""
+
+import gc
+from threading import get_ident
+from time import perf_counter_ns as clock
+
+from traceml.recorder.events import GC, log
+from traceml.recorder.hooks.wrapping import hide_from_compiler
+
+# A collection this long has its line looked up, which then adds under 1% to it.
+LONG_COLLECTION_NS = 10_000_000
+
+_began_ns = 0
+
+
+@hide_from_compiler
+def _on_collection(moment: str, info: dict[str, int]) -> None:
+    global _began_ns
+    if log.listening.get("gc") != get_ident():
+        return
+    now_ns = clock()
+    if moment == "start":
+        _began_ns = now_ns
+        log.add((GC, info["generation"], now_ns))
+    else:
+        log.add((-GC, info["generation"], now_ns))
+        if now_ns - _began_ns >= LONG_COLLECTION_NS:
+            log.owner.note_collection(now_ns - _began_ns)
+
+
+def hook_collector() -> None:
+    if _on_collection not in gc.callbacks:
+        gc.callbacks.append(_on_collection)
+
+
+def unhook_collector() -> None:
+    if _on_collection in gc.callbacks:
+        gc.callbacks.remove(_on_collection)

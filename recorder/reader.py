@@ -1,0 +1,96 @@
+"""Runs the fold over the log, and hands the rows to the writer.
+
+Our own threads call it a few times a second, so the training thread never has to.
+"""
+
+import copy
+import threading
+import time
+from collections import deque
+from time import perf_counter_ns as clock
+from typing import Any
+
+from traceml.recorder.device_fold import DeviceFold
+from traceml.recorder.events import ITEMS_PER_EVENT
+from traceml.recorder.fold import Fold, Metric, OwnPhase, Position, Record, Stamp, Step
+from traceml.recorder.inbox import Inbox
+
+# Folding this many takes well under a millisecond, so training never waits long for the GIL.
+SLICE_ITEMS = 600 * ITEMS_PER_EVENT
+# Of a job that fills the log faster than that lets us empty it, nothing is asked between slices.
+CROWDED_ITEMS = 100 * SLICE_ITEMS
+
+
+class Reader:
+    def __init__(self, events: list[Any], inbox: Inbox) -> None:
+        self.fold = Fold(clock())
+        self._events = events
+        self._inbox = inbox
+        self._device: DeviceFold | None = None
+        self._memory: tuple[int, ...] | None = None  # the GPU allocator's last reading
+        self._late_values: deque[Metric] = deque()  # each is a list, until it holds a number
+        # A signal handler or a finalizer may ask for the position while this thread is folding.
+        self._lock = threading.RLock()
+        self._is_folding = False
+
+    def catch_up(self) -> None:
+        while self._fold_slice():
+            if len(self._events) < CROWDED_ITEMS:
+                time.sleep(0)
+
+    def position(self) -> Position:
+        self.catch_up()
+        with self._lock:
+            return self.fold.position(clock())
+
+    def follow_device(self) -> None:
+        """Call it before the first mark is logged."""
+        with self._lock:
+            self._device = DeviceFold(copy.deepcopy(self.fold))
+
+    def _fold_slice(self) -> bool:
+        """Returns whether there may be more."""
+        with self._lock:
+            if self._is_folding:
+                return False
+            try:
+                self._is_folding = True
+                events = self._events[:SLICE_ITEMS]
+                del self._events[: len(events)]
+                for record in self.fold.feed(events):
+                    self._store(record)
+                late = self._late_values
+                while late and late[0].value:
+                    step, name, (value,) = late.popleft()
+                    self._inbox.add("metrics", (step, name, value))
+                return max(len(events), self._fold_device(events)) == SLICE_ITEMS
+            finally:
+                self._is_folding = False
+
+    def _fold_device(self, events: list[Any]) -> int:
+        if self._device is None:
+            return 0
+        self._device.extend(events)
+        ready = self._device.take(SLICE_ITEMS)
+        for kind, row in self._device.rows(ready):
+            self._inbox.add(kind, row)
+        return len(ready)
+
+    def _store(self, record: Record) -> None:
+        inbox = self._inbox
+        if type(record) is Step:
+            inbox.add_step(record)
+            if self._memory:
+                inbox.add("device", (record.step, None, None, None, *self._memory))
+        elif isinstance(record, Metric):
+            if type(record.value) is list:
+                self._late_values.append(record)
+            else:
+                inbox.add("metrics", record)
+        elif isinstance(record, OwnPhase):
+            inbox.add("phases", (record.step, "host", record.name, record.ns // 1000))
+        elif isinstance(record, Stamp):
+            if callable(record.subject):
+                record.subject(record.step, record.phase)
+            else:
+                self._memory = record.subject

@@ -1,0 +1,154 @@
+"""Reads a thread's stack as relative paths, and finds the user's own line in it."""
+
+import gc
+import operator
+import os
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from enum import Enum, auto
+from pathlib import Path
+from types import CodeType, FrameType, TracebackType
+
+# Ends the file name of our wrappers. These two words in it are Python's only way to have `warnings`
+# and `logging` skip a frame, so that a warning meant for the caller's line does not point at ours.
+HIDDEN_FRAME = " (skipped like importlib._bootstrap)"
+# Never the user's code, even in an editable install or in code that they generate.
+_FRAMEWORKS = {"torch", "transformers", "accelerate", "lightning", "pytorch_lightning", "ray"}
+_PACKAGE_FOLDERS = ("site-packages", "dist-packages")
+_STANDARD_LIBRARY = Path(os.__file__).parent
+# A stored stack has the user's frames, and the library frames below the innermost of them.
+_MOST_USER_FRAMES = 24
+_MOST_LIBRARY_FRAMES = 8
+_MOST_CACHED_LINES = 8192
+# These phases call back into the user's code, and the place to act is the call from outside.
+_ENTRANCES = {"eval": "torch/nn/modules/module.py:", "checkpoint": "torch/serialization.py:"}
+# Before 3.11.9, a collection inside sys._current_frames can deadlock (CPython issue 106883).
+_COLLECTOR_CAN_DEADLOCK = sys.version_info < (3, 11, 9)
+
+
+class _Owner(Enum):
+    USER = auto()
+    LIBRARY = auto()
+    PYTHON = auto()
+    TRACEML = auto()
+
+
+# Hashing a code object is slow, so the key is its id. The value keeps that id from being reused.
+_lines: dict[tuple[int, int], tuple[str, _Owner, CodeType]] = {}
+_files: dict[str, tuple[str, _Owner]] = {}
+
+
+def relative_path(path: Path) -> str:
+    """`path` below the script's folder, the working directory or sys.path; else just its name."""
+    home = Path(os.path.expanduser("~"))
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    for root in [*([os.path.dirname(script)] if script else []), "", *map(str, sys.path)]:
+        try:
+            folder = Path(os.path.abspath(root))
+        except OSError:  # the working directory is gone
+            continue
+        # From above a home directory, the path would name its owner.
+        if path.is_relative_to(folder) and folder not in home.parents and folder != folder.parent:
+            return path.relative_to(folder).as_posix()
+    return path.name
+
+
+def _classify(filename: str, module: str) -> tuple[str, _Owner]:
+    package = module.partition(".")[0]
+    path = Path(filename)
+    is_bootstrap = path.parts[-3:-1] == ("launcher", "bootstrap")
+    if package == "traceml" or is_bootstrap or filename.endswith(HIDDEN_FRAME):
+        return path.name, _Owner.TRACEML
+    if filename.startswith("<"):
+        typed = module == "__main__" and not filename.startswith("<frozen")
+        return path.name, _Owner.USER if typed else _Owner.PYTHON
+    for index in reversed(range(len(path.parts))):
+        if path.parts[index] in _PACKAGE_FOLDERS:
+            return "/".join(path.parts[index + 1 :]), _Owner.LIBRARY
+    if path.is_relative_to(_STANDARD_LIBRARY):
+        return path.relative_to(_STANDARD_LIBRARY).as_posix(), _Owner.PYTHON
+    installed = package in _FRAMEWORKS or (path.parent == Path(sys.prefix, "bin"))
+    return relative_path(path), _Owner.LIBRARY if installed else _Owner.USER
+
+
+def _describe(frame: FrameType, line: int | None) -> tuple[str, _Owner]:
+    code = frame.f_code
+    if code.co_filename not in _files:
+        path, owner = _classify(code.co_filename, str(frame.f_globals.get("__name__")))
+        path = path.encode(errors="replace").decode()
+        if code.co_filename.startswith("<"):  # one name, such as <string>, for many sources
+            return f"{path}:{line or code.co_firstlineno} in {code.co_name}", owner
+        _files[code.co_filename] = path, owner
+    path, owner = _files[code.co_filename]
+    return f"{path}:{line or code.co_firstlineno} in {code.co_name}", owner
+
+
+def _walk(frame: FrameType | None) -> Iterator[tuple[str, _Owner]]:
+    if len(_lines) > _MOST_CACHED_LINES:
+        _lines.clear()
+        _files.clear()
+    while frame is not None:
+        code = frame.f_code
+        key = id(code), frame.f_lasti
+        known = _lines.get(key)
+        if known is None:
+            known = _lines[key] = (*_describe(frame, frame.f_lineno), code)
+        yield known[:2]
+        frame = frame.f_back
+
+
+def _summarize(innermost_first: Iterable[tuple[str, _Owner]]) -> tuple[str | None, str | None]:
+    user: list[str] = []
+    below: list[str] = []
+    library = None
+    for text, owner in innermost_first:
+        if owner is _Owner.USER:
+            user.append(text)
+        elif not user and owner is not _Owner.TRACEML:
+            below.append(text)
+            if library is None and owner is _Owner.LIBRARY:
+                library = text
+    frames = below[:_MOST_LIBRARY_FRAMES] + user[:_MOST_USER_FRAMES]
+    return user[0] if user else library, "\n".join(reversed(frames)) or None
+
+
+def locate(frame: FrameType | None) -> str | None:
+    """The innermost line of the user's code or, where there is none, of a library."""
+    return _summarize(_walk(frame))[0]
+
+
+def locate_traceback(tb: TracebackType | None) -> str | None:
+    frames = [_describe(frame, line) for frame, line in traceback.walk_tb(tb)]
+    return _summarize(reversed(frames))[0]
+
+
+def _entrance(innermost_first: list[tuple[str, _Owner]], file: str) -> str | None:
+    """The user's line that made the outermost call into `file`."""
+    line = None
+    for text, owner in reversed(innermost_first):
+        if text.startswith(file):
+            return line
+        if owner is _Owner.USER:
+            line = text
+    return None
+
+
+def sample(thread_id: int | None, phase: str | None = None) -> tuple[str | None, str | None]:
+    """The location and the stack of a thread that is in `phase`, as of now."""
+    frames: dict[int | None, FrameType]
+    if _COLLECTOR_CAN_DEADLOCK and gc.isenabled():
+        # No bytecode runs between these calls, so no other thread sees the collector switched off.
+        calls = (gc.disable, sys._current_frames, gc.enable)
+        frames = list(map(operator.call, calls))[1]  # type: ignore[assignment]
+    else:
+        frames = sys._current_frames()  # type: ignore[assignment]
+    try:
+        lines = list(_walk(frames.get(thread_id)))
+    finally:
+        # Our own frame is in there too, and the cycle would keep every thread's tensors alive.
+        frames.clear()
+    location, stack = _summarize(lines)
+    if phase in _ENTRANCES:
+        location = _entrance(lines, _ENTRANCES[phase]) or location
+    return location, stack
