@@ -1,0 +1,419 @@
+"""Small jobs that look at what a recorder might change. Run as: jobs.py NAME.
+
+Each prints or saves what it sees, and knows nothing of TraceML.
+"""
+
+import atexit
+import contextlib
+import copy
+import functools
+import gc
+import inspect
+import io
+import logging
+import multiprocessing
+import os
+import pickle
+import pickletools
+import queue
+import random
+import signal
+import sys
+import threading
+import time
+import traceback
+import warnings
+import weakref
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+JOBS = {}
+# Long enough for the recorder's threads to have sampled and written.
+WHILE_S = 0.7
+
+
+def job(function):
+    JOBS[function.__name__] = function
+    return function
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Dropout(0.1))
+        self.head = nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.head(self.body(x))
+
+
+class Descent(torch.optim.SGD):
+    def step(self, closure=None):
+        return torch.optim.SGD.step(self, closure)
+
+
+def train(model=None, optimizer=None, call=None, each=lambda: None, **loading):
+    model = Net() if model is None else model
+    optimizer = optimizer or torch.optim.AdamW(model.parameters())
+    for x in DataLoader(torch.randn(24, 4), 4, shuffle=True, **loading):
+        loss = nn.functional.cross_entropy((model if call is None else call)(x), x.argmax(1) % 3)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        each()
+    print("loss", loss.item())
+    return model, optimizer
+
+
+# Results.
+
+
+@job
+def weights_and_random_state():
+    model, optimizer = train(num_workers=2, worker_init_fn=lambda _: random.random())
+    torch.save([model, copy.deepcopy(model), optimizer.state_dict()], "whole.pt")
+    print(random.random(), np.random.rand(), torch.rand(()).item(), sorted(vars(model)))
+
+
+@job
+def objects_are_freed_at_once():
+    gc.disable()
+    model, optimizer = train()
+    with torch.no_grad():
+        model.eval()(x := torch.ones(2, 4))
+    references = [weakref.ref(thing) for thing in (x, model, optimizer, model.head.weight)]
+    del x, model, optimizer
+    print([reference() for reference in references[:3]], gc.isenabled())
+
+
+# Frames.
+
+
+def profiled(wait):
+    schedule = torch.profiler.schedule(wait=wait, warmup=1, active=2, repeat=1)
+    with torch.profiler.profile(schedule=schedule, with_stack=True, with_modules=True) as profiler:
+        train(each=profiler.step)
+    print(sorted(e.name for e in profiler.events() if e.name.startswith(("nn.Module", "aten::"))))
+
+
+@job
+def profiler_with_stacks():
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)  # it logs the time of day
+    profiled(wait=0), profiled(wait=2)
+
+
+@job
+def tracers_that_read_locals():
+    def trace(frame, event, argument):
+        if frame.f_code.co_name == "forward":
+            seen.append(type(frame.f_locals["self"]).__name__)
+        dict(frame.f_locals)
+
+    seen = []
+    for install in (sys.settrace, sys.setprofile):
+        install(trace)
+        train()
+        install(None)
+    print(seen)
+
+
+@job
+def recursion():
+    class Tree(nn.Linear):
+        def forward(self, x, depth=230):
+            return super().forward(self(x, depth - 1) if depth else x)
+
+    train(Tree(4, 4))
+
+
+@job
+def warnings_and_logs_name_the_caller():
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            warnings.warn("old", stacklevel=4)
+            logging.warning("slow", stacklevel=4)
+            return super().forward(x)
+
+    logging.basicConfig(format="%(filename)s:%(lineno)s")
+    train(Noisy(4, 4))
+    train(nn.Sequential(Noisy(4, 4)))
+
+
+@job
+def tracebacks():
+    class Failing(Descent):
+        def step(self):
+            raise KeyError("step")
+
+    model, _ = train()
+    for fail in (
+        lambda: model(torch.ones(5)),
+        lambda: model(torch.ones(2, 4)).backward(),
+        lambda: nn.functional.cross_entropy(torch.ones(2, 3), torch.tensor([7, 7])),
+        lambda: next(iter(DataLoader([1], collate_fn=lambda rows: 1 / 0))),
+        lambda: torch.save(model, "no/such/folder"),
+        Failing(model.parameters()).step,
+    ):
+        try:
+            fail()
+        except Exception:  # noqa: BLE001
+            traceback.print_exc()
+    model(torch.ones(7))
+
+
+# Signatures and arguments.
+
+
+@job
+def signatures_and_sources():
+    model, optimizer = train()
+    iterator = iter(DataLoader([1]))
+    for function in (
+        *(model.__call__, model._call_impl, nn.Module.__call__, optimizer.step, torch.save),
+        *(DataLoader.__iter__, iterator.__next__, torch.autograd.backward, os.fork),
+        torch.amp.GradScaler.step,
+    ):
+        with contextlib.suppress(TypeError):
+            print(function.__name__, inspect.signature(function), len(function.__doc__ or ""))
+            print(len(inspect.getsource(function)))
+    print(sorted(vars(Net)), sorted(vars(nn.Sequential)), sorted(vars(nn.Module)), len(iterator))
+
+
+@job
+def closures_arrive_as_they_are():
+    class Searching(torch.optim.SGD):
+        def step(self, closure=None):
+            print(type(closure).__name__, closure is given, getattr(closure, "func", None) is loss)
+            return super().step(closure)
+
+    def loss():
+        (value := model(torch.ones(2, 4)).sum()).backward()
+        return value
+
+    model, _ = train()
+    for given in (loss, functools.partial(loss), None):
+        Searching(model.parameters()).step(given)
+        Searching(model.parameters()).step(closure=given)
+    print(torch.optim.LBFGS(model.parameters(), max_iter=3).step(loss))
+
+
+# Pickles.
+
+
+@job
+def pickles_by_value():
+    import cloudpickle
+    import dill
+
+    model = Net()
+    _, optimizer = train(model, Descent(model.parameters()))
+    things = [model, optimizer, Net, torch.save, DataLoader([1]), model.__call__]
+    for module in (pickle, cloudpickle, dill):
+        for thing in things:
+            if module is dill and thing is optimizer:
+                continue  # it cannot follow torch's own wrapper of `step`
+            data = module.dumps(thing)
+            names = {name for _, name, _ in pickletools.genops(data) if isinstance(name, str)}
+            ours = [name for name in names if name.startswith("traceml")]
+            print(module.__name__, type(module.loads(data)).__name__, ours)
+    twin, follower = cloudpickle.loads(cloudpickle.dumps([model, optimizer]))
+    train(twin, follower)
+
+
+# Threads and signals.
+
+
+@job
+def joins_every_thread():
+    train(each=lambda: time.sleep(WHILE_S / 6))
+    threading.Thread(target=time.sleep, args=[0.1], name="upload").start()
+    for thread in threading.enumerate()[1:]:
+        print("joining", thread.name)
+        thread.join()
+    print(threading.active_count())
+
+
+@job
+def trains_beside_other_threads():
+    def load():
+        for x in DataLoader(torch.ones(24, 4), 4, generator=torch.Generator()):
+            batches.put(teacher(x).detach())
+
+    teacher, batches = nn.Sequential(nn.Linear(4, 4)), queue.Queue(1)
+    model = nn.Linear(4, 3)
+    threading.Thread(target=load).start()
+    trainer = threading.Thread(target=train, args=(model, None, lambda x: model(batches.get())))
+    trainer.start(), trainer.join()
+
+
+@job
+def blocks_a_signal():
+    train()
+    print(signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM}))
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(WHILE_S)
+    print(signal.sigwait({signal.SIGTERM}), [signal.getsignal(number) for number in range(1, 32)])
+
+
+@job
+def saves_when_preempted():
+    def preempted(number, frame):
+        torch.save(model.state_dict(), "requeue.pt")
+        sys.exit(99)
+
+    signal.signal(signal.SIGUSR1, preempted)
+    model, _ = train()
+    model.head.register_forward_hook(lambda *_: signal.raise_signal(signal.SIGUSR1))
+    train(model)
+
+
+@job
+def is_terminated():
+    train(each=lambda: time.sleep(WHILE_S / 3))
+    sys.stdout.flush()
+    signal.raise_signal(signal.SIGTERM)
+
+
+# Descriptors and children.
+
+
+@job
+def closes_its_descriptors():
+    train(each=lambda: time.sleep(WHILE_S / 6))
+    os.closerange(3, 4096)
+    with contextlib.ExitStack() as stack:
+        logs = [stack.enter_context(open(f"{number}.log", "w")) for number in range(250)]
+        train(each=lambda: time.sleep(WHILE_S / 3))
+        for log in logs:
+            log.write("the job's own")
+
+
+@job
+def counts_its_children():
+    signal.signal(signal.SIGCHLD, lambda *_: os.write(1, b"a child has ended\n"))
+    train(each=lambda: time.sleep(WHILE_S / 3))
+    try:
+        print(os.wait())
+    except ChildProcessError:
+        print("no children")
+
+
+@job
+def forks_helpers():
+    model, _ = train()
+    sys.stdout.flush()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        print(pool.map(abs, [-1, -2]))
+    helper = multiprocessing.get_context("fork").Process(target=model, args=[torch.ones(5)])
+    helper.start(), helper.join()
+    print(helper.exitcode)
+
+
+@job
+def has_its_own_exit_hooks():
+    sys.excepthook = lambda kind, error, entry: print("hook", repr(error))
+    atexit.register(lambda: print("at exit", train()[0].training))
+    train()
+    raise LookupError("the end")
+
+
+@job
+def loads_no_library_of_ours():
+    train(each=lambda: time.sleep(WHILE_S / 6))
+    print({"pyarrow", "polars", "duckdb", "pandas", "rich", "typer"} & set(sys.modules))
+    print(sys.getrecursionlimit(), sys.getswitchinterval(), gc.get_threshold(), Path.cwd().exists())
+
+
+# Graphs.
+
+
+def printing_backend(graph, inputs):
+    print([(node.op, getattr(node.target, "__name__", node.target)) for node in graph.graph.nodes])
+    return graph
+
+
+def print_what_was_compiled():
+    counters = torch._dynamo.utils.counters
+    print(sum(counters["graph_break"].values()), counters["stats"]["unique_graphs"])
+
+
+def compiled(**options):
+    return functools.partial(torch.compile, backend=printing_backend, **options)
+
+
+@job
+def compiled_models():
+    model = Net()
+    model.body.register_forward_hook(lambda module, args, output: output * 2)
+    train(model, call=compiled(fullgraph=True)(model))
+    for model in (Net(), Net().body):
+        model.compile(backend=printing_backend)
+        train(model)
+    model = Net()
+    model.body = compiled()(model.body)
+    train(model)
+    print_what_was_compiled()
+
+
+@job
+def a_compiled_function_inside_and_outside_a_module():
+    class Outer(Net):
+        def forward(self, x):
+            return inner(x)
+
+    model = Outer()
+    model.body.register_forward_pre_hook(lambda module, args: (args[0] + 1,))
+    inner = compiled(fullgraph=True)(lambda x: model.head(model.body(x)))
+    train(model, call=inner), train(model), train(model, call=inner)
+    print_what_was_compiled()
+
+
+@job
+def a_compiled_step():
+    def step(x):
+        nn.functional.cross_entropy(model(x), x.argmax(1) % 3).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    whole = compiled()(step)
+    for x in DataLoader(torch.randn(24, 4), 4):
+        whole(x)
+    print_what_was_compiled()
+
+
+@job
+def compiled_autograd():
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(6):
+        loss = model(torch.randn(4, 4)).square().mean()
+        with torch._dynamo.compiled_autograd._enable(compiled(fullgraph=True)()):
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    print_what_was_compiled()
+
+
+@job
+def exports():
+    warnings.simplefilter("ignore")
+    model, _ = train(Net().eval())
+    x = torch.ones(2, 4)
+    print(torch.fx.symbolic_trace(model).code, torch.export.export(model, (x,)).graph)
+    print(torch.jit.script(model).code, torch.jit.trace(model, x).code, torch.vmap(model)(x))
+    torch.jit.save(torch.jit.script(model), buffer := io.BytesIO())
+    print(b"traceml" in buffer.getvalue())
+
+
+if __name__ == "__main__":
+    for seed in (torch.manual_seed, random.seed, np.random.seed):
+        seed(0)
+    signal.alarm(200)
+    JOBS[sys.argv[1]]()
