@@ -23,7 +23,9 @@ _SQL = (
 # What gloo and NCCL raise in a rank whose peer has gone.
 _LOST_PEER = re.compile(r"by peer|remote process exited|ncclRemoteError|Timed out waiting", re.I)
 # Someone asked the job to stop: Ctrl-C, `kill`, a scheduler's time limit, a closed terminal.
-_REQUESTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# By POSIX's numbers, since the run may be analyzed on Windows.
+_SIGHUP, _SIGINT, _SIGKILL, _SIGTERM = 1, 2, 9, 15
+_REQUESTS = (_SIGINT, _SIGTERM, _SIGHUP)
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 _MESSAGE_CHARS = 140
 
@@ -133,7 +135,7 @@ def _death(states: list[RankState], dead: list[RankState]) -> Finding:
     # A launcher's own exit code says nothing of how a killed rank under it ended.
     known = first.exit_code and (number or first.state == "failed")
     how = _how(first.exit_code) if known else "ended without a word"
-    if number == signal.SIGKILL or (number is None and first.state == "killed"):
+    if number == _SIGKILL or (number is None and first.state == "killed"):
         advice = "If nobody killed it, look for the OOM killer in dmesg and in the scheduler's log."
     elif number is not None:
         advice = "Run with PYTHONFAULTHANDLER=1 to see where native code failed."
