@@ -1,7 +1,8 @@
 """The training job that benchmarks.overhead measures. It runs in the peer's environment too.
 
-Run as: overhead_job.py bare|traceml|peer PIPES. Each line read from PIPES.in names a model and a
-number of steps, and is answered on PIPES.out with what those steps cost.
+Run as: overhead_job.py bare|traceml|peer PIPES VARIANT.
+Each line read from PIPES.in names a model and a number of steps, and is answered on PIPES.out
+with what those steps cost.
 """
 
 import contextlib
@@ -9,6 +10,7 @@ import importlib
 import json
 import sys
 import time
+from types import SimpleNamespace
 
 import psutil
 import torch
@@ -48,16 +50,67 @@ MODELS = {
 }
 
 
-def steps(name, block):
+class Rows(TensorDataset):
+    def __getitem__(self, index):
+        return dict(zip("xy", super().__getitem__(index), strict=True))
+
+
+class OnGpu(nn.Parameter):
+    is_cuda = True
+
+    def get_device(self):
+        return 0
+
+
+def simulate_device():
+    """A driver whose calls do nothing, so that only the tools' own work around them is measured."""
+
+    class Event:
+        def __init__(self, **options): ...
+        def record(self, stream=None): ...
+        def query(self):
+            return True
+
+        def elapsed_time(self, end):
+            return 0.05
+
+    stream = SimpleNamespace(stream_id=0, query=lambda: False)
+    held = {"all": {"current": 2**20, "peak": 2**20}}
+    memory = {"allocated_bytes": held, "reserved_bytes": held, "num_alloc_retries": 0}
+    answers = {
+        "is_available": True,
+        "is_current_stream_capturing": False,
+        "current_stream": stream,
+        "current_device": 0,
+        "device_count": 1,
+        "get_device_properties": SimpleNamespace(total_memory=2**30),
+        "memory_stats_as_nested_dict": memory,
+        "reset_peak_memory_stats": None,
+    }
+    for name, answer in answers.items():
+        setattr(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer)
+    for name in ("memory_allocated", "memory_reserved"):
+        setattr(torch.cuda, name, lambda *args: 2**20)
+        setattr(torch.cuda, f"max_{name}", lambda *args: 2**20)
+    torch.cuda.Event, torch.cuda._initialized = Event, True
+
+
+def steps(name, block, variant):
     """Trains one step for each item that is taken."""
     build, shape = MODELS[name]
     torch.manual_seed(0)
     model, criterion = build(), nn.CrossEntropyLoss()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+    if variant == "ddp":
+        model = nn.parallel.DistributedDataParallel(model)
+    elif variant == "device":  # the tools ask the model's first parameter where it is
+        model.witness = OnGpu(torch.zeros(1))
     rows = 500 * BATCH
-    data = DataLoader(TensorDataset(torch.randn(rows, *shape), torch.randint(4, (rows,))), BATCH)
+    tensors = torch.randn(rows, *shape), torch.randint(4, (rows,))
+    data = DataLoader((Rows if variant == "dict" else TensorDataset)(*tensors), BATCH)
     while True:
-        for x, y in data:
+        for batch in data:
+            x, y = batch.values() if variant == "dict" else batch
             with block(model):
                 optimizer.zero_grad()
                 criterion(model(x), y).backward()
@@ -65,16 +118,22 @@ def steps(name, block):
             yield
 
 
-def main(kind, pipes):
+def main(kind, pipes, variant):
     torch.set_num_threads(1)
     torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much of torch
+    if variant == "ddp":
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    elif variant == "device":
+        simulate_device()
     began = time.perf_counter()
     block = contextlib.nullcontext
     if kind != "bare":
         traceml = importlib.import_module("traceml_ai" if kind == "peer" else "traceml")
         traceml.init(mode="auto")
-        block = traceml.trace_step
-    jobs = {name: steps(name, block) for name in MODELS}
+        if variant != "unmarked" or kind == "peer":  # which sees no step without it
+            block = traceml.trace_step
+    jobs = {name: steps(name, block, variant) for name in MODELS}
     next(jobs["mlp"])
     startup_s = time.perf_counter() - began
     with open(f"{pipes}.in") as orders, open(f"{pipes}.out", "w", buffering=1) as answers:
