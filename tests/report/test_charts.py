@@ -64,6 +64,12 @@ def test_the_memory_trend_ignores_a_spike(tmp_path):
     assert drawn(run)["memory"].trends == {"training process": pytest.approx(2**20, rel=0.02)}
 
 
+def test_the_trend_of_a_late_leak_is_the_findings_rate(tmp_path):
+    run = build_run(tmp_path, rss_bytes=lambda s, r: 2**30 + 2**21 * (s - 120).clip(0))
+    assert "by 2.0 MiB a step" in analyze(run).summary.verdict.why
+    assert drawn(run)["memory"].trends == {"training process": pytest.approx(2**21, rel=0.02)}
+
+
 def test_attempts_that_count_from_zero_lie_end_to_end(tmp_path):
     write_run(tmp_path, step_rows(50))
     chart = drawn(write_run(tmp_path, step_rows(70, attempt=1)))["phases"]

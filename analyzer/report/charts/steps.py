@@ -11,6 +11,7 @@ from typing import Literal
 import polars as pl
 
 from traceml.analyzer.aggregates.frames import Aggregates
+from traceml.analyzer.diagnoses.evidence.leaks import find_leaks
 from traceml.analyzer.report.charts.data import (
     Chart,
     Level,
@@ -29,8 +30,6 @@ from traceml.format.schema import PHASES
 # Points of the phase chart at each zoom level. The finest takes about 1 MB with every phase.
 _LEVEL_POINTS = (400, 2_000, 10_000)
 _HISTOGRAM_BINS = 60
-# A stall takes this many times as long as the steps around it, and this much longer.
-_STALL_RATIO, _STALL_LEAST_MS, _STALL_WINDOW = 2.0, 2.0, 31
 _MOST_STALLS = 200
 _MOST_ATTEMPT_MARKS = 50
 # One enormous step would flatten all the others, so the axis stops at this many ordinary ones.
@@ -58,7 +57,7 @@ def charts(summary: Summary, aggregates: Aggregates) -> dict[str, Chart]:
         "phases": _phases(summary, aggregates, axis),
         "distribution": _distribution(summary, aggregates.histograms),
         "ranks": heat_map(summary, axis.place(aggregates.cells), axis.attempts),
-        "memory": _memory(steady, memory, axis),
+        "memory": _memory(aggregates, steady, memory, axis),
         "gpu-time": _over_steps(steady, gpu, "ms", axis),
     }
     return {name: chart for name, chart in candidates.items() if chart} | found
@@ -138,7 +137,7 @@ def _phases(summary: Summary, aggregates: Aggregates, axis: _StepAxis) -> Chart:
             break
     ordinary = number(steady["wall_max_ms"].quantile(0.97, "lower"))
     ceiling = min(_CEILING_RATIO * ordinary, 1.25 * number(steady["wall_max_ms"].max()))
-    marks = [*_changes(summary, axis), *_stalls(steady, names)]
+    marks = [*_changes(summary, axis), *_stalls(axis.place(aggregates.stalls), steady)]
     spans = warmup.group_by("attempt").agg(first=pl.col("x").min(), last=pl.col("x").max())
     for _, first, last in spans.sort("attempt").head(_MOST_ATTEMPT_MARKS).rows():
         marks.append(Mark("span", first, "warm-up", last + 1))
@@ -146,24 +145,14 @@ def _phases(summary: Summary, aggregates: Aggregates, axis: _StepAxis) -> Chart:
     return Chart("step", "ms", levels, marks, axis.attempts, ceiling if cut else None)
 
 
-def _stalls(steady: pl.DataFrame, phases: list[str]) -> Iterator[Mark]:
-    def usual(column: str) -> pl.Expr:
-        return pl.col(column).rolling_median(_STALL_WINDOW, center=True, min_samples=5)
-
-    peak, typical = pl.col("wall_max_ms"), usual("wall_ms")
-    # One slow rank makes all the others wait, so `sync` counts only as far as every rank waited.
-    excess = [
-        (pl.col("sync_min_ms" if name == "sync" else f"{name}_max_ms") - usual(f"{name}_ms"))
-        .fill_null(0)
-        .alias(name)
-        for name in phases
-    ]
-    stalled = (peak > _STALL_RATIO * typical) & (peak > typical + _STALL_LEAST_MS)
-    x = pl.col("x") + pl.col("slowest_step") - pl.col("step")
-    stalls = steady.select(x, peak, *excess, stalled=stalled).filter("stalled")
-    for row in stalls.top_k(_MOST_STALLS, by=peak).sort("x").iter_rows(named=True):
-        phase = max(phases, key=row.__getitem__, default=None)
-        yield Mark("stall", row["x"], "stall", row["wall_max_ms"], phase)
+def _stalls(stalls: pl.DataFrame, steady: pl.DataFrame) -> Iterator[Mark]:
+    """One mark for each step that stalled, with the phase that stalled longest."""
+    phase = pl.col("phase").replace("wall", None)
+    longest = stalls.sort(phase.is_not_null(), "excess_ms").group_by("x").agg(phase.last())
+    steps = steady.select("wall_max_ms", x=pl.col("x") + pl.col("slowest_step") - pl.col("step"))
+    marked = longest.join(steps, on="x").top_k(_MOST_STALLS, by="wall_max_ms").sort("x")
+    for x, name, ms in marked.rows():
+        yield Mark("stall", x, "stall", ms, name)
 
 
 def _changes(summary: Summary, axis: _StepAxis) -> Iterator[Mark]:
@@ -204,21 +193,22 @@ def _over_steps(
     return Chart("step", unit, [level], attempts=axis.attempts) if level else None
 
 
-def _memory(steady: pl.DataFrame, columns: dict[str, str], axis: _StepAxis) -> Chart | None:
+def _memory(
+    aggregates: Aggregates, steady: pl.DataFrame, columns: dict[str, str], axis: _StepAxis
+) -> Chart | None:
     if (chart := _over_steps(steady, columns, "bytes", axis)) is None:
         return None
     level = chart.levels[0]
-    # A restart frees everything, so a trend belongs to one attempt.
-    last = steady.filter(pl.col("attempt") == pl.col("attempt").max())
-    for label in ("training process", "GPU allocated"):
-        points = last.select("x", columns[label]).drop_nulls()
-        if (third := len(points) // 3) < 3:
-            continue
-        # Through the medians of the first and last thirds, which no spike moves.
-        (x0, y0), (x1, y1) = points.head(third).median().row(0), points.tail(third).median().row(0)
-        if y0 == y1 or x0 == x1:
-            continue
-        slope = chart.trends[label] = (y1 - y0) / (x1 - x0)
-        line = [round(y0 + slope * (x - x0)) if x >= points["x"][0] else None for x in level.x]
-        level.lines.append(Line(f"{label}, trend", line, "trend"))
+    offsets = {attempt: offset for _, attempt, offset in axis.attempts}
+    for label, cause in (("training process", "process"), ("GPU allocated", "gpu")):
+        # The line is the finding's own, so that a leak has one rate.
+        leak = next(iter(find_leaks(aggregates, cause)), None)
+        if leak and leak.axis == "step":
+            start = leak.first_at + offsets[leak.attempt]
+            slope = chart.trends[label] = leak.rate
+            line: list[float | None] = [
+                round(leak.first_bytes + slope * (x - start)) if x >= start else None
+                for x in level.x
+            ]
+            level.lines.append(Line(f"{label}, trend", line, "trend"))
     return chart
