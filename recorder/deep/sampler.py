@@ -27,7 +27,6 @@ from traceml.recorder.hooks.wrapping import (
     Args,
     hide_from_compiler,
     on_autograds_thread,
-    unseen,
     wrap,
 )
 from traceml.recorder.inbox import Inbox
@@ -69,7 +68,7 @@ class Deep:
         self.leave_layer = self._guarded(self._leave)
         _watch_for_compiled_backward()
         switch.deep = self
-        switch.set(inside=unseen(_call_impl.__code__))
+        switch.set(layers=_call_impl)
 
     def watch(self, model: Any) -> None:
         model = unwrap(model)
@@ -221,7 +220,7 @@ class Deep:
         self._sample = self._thread = None
         if switch.deep is self:
             switch.deep = None
-            switch.set(inside=switch.torchs)
+            switch.set(layers=None)
 
 
 def _call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -19,6 +19,7 @@ import torch
 
 from traceml.recorder.events import FUNCTION, MODEL, RESUMED, Log, log
 from traceml.recorder.hooks import wrapping
+from traceml.recorder.hooks.imports import when_imported
 from traceml.recorder.hooks.wrapping import (
     Args,
     Function,
@@ -61,14 +62,36 @@ class Switch:
             original = FunctionType(function.__code__, function.__globals__)
         return Switch(function, original, *[function.__code__] * 3)
 
-    def set(self, *, inside: CodeType | None = None, hooked: bool | None = None) -> None:
-        """Choose the code for inner layers, or whether outermost modules are logged."""
+    def set(self, *, hooked: bool | None = None, layers: Function | None = None) -> None:
+        """Choose whether outermost modules are logged, or what runs for the layers inside them."""
+        _keep_compiler_from_guarding()
         if hooked is None:
             hooked = self.outside is not self.inside
-        self.inside = inside or self.inside
-        self.outside = unseen(_call_impl.__code__) if hooked else self.inside
+            self.inside = self._code_of(layers) if layers else self.torchs
+        self.outside = self._code_of(_call_impl) if hooked else self.inside
         self.function.__globals__["_traceml"] = self
         self.function.__code__, self.function.__wrapped__ = self.outside, self.original
+
+    def _code_of(self, function: Function) -> CodeType:
+        # The compiler treats a function by the file that it is in, and must treat this as torch's.
+        return unseen(function.__code__, self.torchs.co_filename)
+
+
+@functools.cache
+def _keep_compiler_from_guarding() -> None:
+    """All the codes give the same graph, so an exchange must not make a function compile again."""
+
+    def hook(guards: Any) -> None:
+        match = guards.GuardBuilder.CLOSURE_MATCH
+
+        @functools.wraps(match)
+        def unless_ours(builder: Any, guard: Any) -> None:
+            if not str(guard.name).rstrip("']").endswith("_call_impl"):
+                match(builder, guard)
+
+        guards.GuardBuilder.CLOSURE_MATCH = unless_ours
+
+    when_imported("torch._dynamo.guards", hook)
 
 
 def _pass_on(self: Any, *args: Any, **kwargs: Any) -> Any:

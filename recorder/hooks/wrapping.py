@@ -48,9 +48,9 @@ def _skip_frames(code: CodeType, callees: bool) -> None:
 
 
 @functools.cache
-def unseen(code: CodeType) -> CodeType:
+def unseen(code: CodeType, filename: str | None = None) -> CodeType:
     """The same code, which warnings, logging and the compiler pass over."""
-    code = code.replace(co_filename=code.co_filename + HIDDEN_FRAME)
+    code = code.replace(co_filename=(filename or code.co_filename) + HIDDEN_FRAME)
     _skip_frames(code, callees=False)
     return code
 

@@ -119,8 +119,6 @@ def test_the_compiler_sees_no_difference_and_the_report_says_what_is_hidden(
     with mock.patch.object(nn.Module, "_call_impl", inspect.unwrap(nn.Module._call_impl)):
         plain = graphs(lambda model: model)
     traced = graphs(traceml.trace_model_instance)
-    if compiled is compile_in_place and plain[0] and not traced[0]:
-        pytest.xfail("Newer torch compiles its own containers in place, but not in deep mode.")
     assert traced[:2] == plain[:2] and traced[2] <= plain[2]
     notes = " ".join(recording().summary()["notes"])
     # compile() on one of torch's own containers finds nothing to compile, and so hides nothing.

@@ -390,11 +390,13 @@ def a_compiled_step():
 
 @job
 def compiled_autograd():
+    module = torch._dynamo.compiled_autograd
+    enable = getattr(module, "_enable", None) or module.enable
     model = Net()
     optimizer = torch.optim.SGD(model.parameters())
     for _ in range(6):
         loss = model(torch.randn(4, 4)).square().mean()
-        with torch._dynamo.compiled_autograd._enable(compiled(fullgraph=True)()):
+        with enable(compiled(fullgraph=True)()):
             loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -407,9 +409,11 @@ def exports():
     model, _ = train(Net().eval())
     x = torch.ones(2, 4)
     print(torch.fx.symbolic_trace(model).code, torch.export.export(model, (x,)).graph)
-    print(torch.jit.script(model).code, torch.jit.trace(model, x).code, torch.vmap(model)(x))
-    torch.jit.save(torch.jit.script(model), buffer := io.BytesIO())
-    print(b"traceml" in buffer.getvalue())
+    print(torch.vmap(model)(x))
+    if hasattr(torch.jit, "script"):
+        print(torch.jit.script(model).code, torch.jit.trace(model, x).code)
+        torch.jit.save(torch.jit.script(model), buffer := io.BytesIO())
+        print(b"traceml" in buffer.getvalue())
 
 
 if __name__ == "__main__":
