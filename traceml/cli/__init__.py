@@ -55,6 +55,9 @@ def _options(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names may be in any script
+    # Loading the libraries makes many objects and no garbage, which Python would search again and
+    # again at its usual threshold.
+    gc.set_threshold(200_000)
     try:
         app(prog_name="traceml")
     except KeyboardInterrupt:
