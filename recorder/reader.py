@@ -16,7 +16,7 @@ from traceml.recorder.fold import Fold, Metric, OwnPhase, Position, Record, Stam
 from traceml.recorder.inbox import Inbox
 
 # Folding this many takes well under a millisecond, so training never waits long for the GIL.
-SLICE_ITEMS = 600 * ITEMS_PER_EVENT
+SLICE_ITEMS = 400 * ITEMS_PER_EVENT
 # Of a job that fills the log faster than that lets us empty it, nothing is asked between slices.
 CROWDED_ITEMS = 100 * SLICE_ITEMS
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from traceml.recorder import children
 
-# The launcher's answer, by the repository's folder.
+# The launcher's answer, by the `key` of the repository.
 VARIABLE = "_TRACEML_GIT"
 
 
@@ -16,15 +16,17 @@ class GitStatus:
     def __init__(self, script: Path | None) -> None:
         folders = [*([script.absolute().parent] if script else []), Path.cwd()]
         roots = (root for folder in folders for root in (folder, *folder.parents))
-        self.root = next((str(root) for root in roots if os.path.exists(root / ".git")), None)
-        self._known: dict[str, object] = json.loads(os.environ.get(VARIABLE, "{}")).get(self.root)
+        root = next((root for root in roots if os.path.exists(root / ".git")), None)
+        # A checkout or a commit changes the folder, as between the runs of one shell script.
+        self.key = f"{root} {root and (root / '.git').stat().st_mtime_ns}"
+        self._known: dict[str, object] = json.loads(os.environ.get(VARIABLE, "{}")).get(self.key)
         self._child: children.Child | None = None
-        if self._known is not None or self.root is None or (git := shutil.which("git")) is None:
+        if self._known is not None or root is None or (git := shutil.which("git")) is None:
             return
         status = ["--no-optional-locks", "status", "--porcelain=v2", "-b", "-uno"]
         with tempfile.NamedTemporaryFile(prefix="traceml-git-", delete=False) as output:
             self._output = Path(output.name)
-            self._child = children.start([git, "-C", self.root, *status], output)
+            self._child = children.start([git, "-C", str(root), *status], output)
 
     def read(self, *, last_chance_s: float | None = None) -> dict[str, object]:
         """The answer once it has come, and nothing before."""

@@ -1,6 +1,7 @@
 """One rank's journals and its JSON file. For the writer's thread only."""
 
 import dataclasses
+import errno
 import json
 import os
 import time
@@ -25,15 +26,22 @@ SEAL_EVERY_S = 30.0
 _FRAME_ROWS = 1024
 # Far above the numbers that a job's next files get, and below any limit on open files.
 _HIGH_DESCRIPTOR = 200
+# O_NONBLOCK does nothing to a file, so jobs do not use it there, and it marks a descriptor as ours.
+_FLAGS = os.O_WRONLY | getattr(os, "O_NONBLOCK", 0)
 
 
 @contextmanager
 def _opened(path: Path, *, create: bool) -> Iterator[int]:
     """A descriptor that is surely this file's, even if the job closes others than its own."""
-    low = os.open(path, os.O_WRONLY | (os.O_CREAT if create else 0), 0o666)
-    high = fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR)
+    low = os.open(path, _FLAGS | (os.O_CREAT if create else 0), 0o666)
     try:
-        if not os.path.samestat(os.fstat(high), path.stat()):
+        high = fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR)
+    except OSError as error:
+        if error.errno != errno.EBADF:
+            os.close(low)
+        raise
+    try:
+        if fcntl.fcntl(high, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_NONBLOCK) != _FLAGS:
             raise OSError("the job closed a descriptor of ours")
         os.close(low)
         yield high

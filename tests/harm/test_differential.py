@@ -43,10 +43,10 @@ def outcome(server, name, tmp_path, mode):
         "_TRACEML_MODE": mode,
         "_TRACEML_LAUNCH": "test",
         "_TRACEML_LAUNCHER_PID": str(server.pid),
-        "_TRACEML_GIT": json.dumps({str(root): {} for root in SCRIPT.parents}),
     }
     bootstrap = mode and str(BOOTSTRAP / "sitecustomize.py")
-    order = [str(SCRIPT), name, str(folder), bootstrap, variables if mode else {}]
+    script = shutil.copy(SCRIPT, tmp_path)  # out of any repository, for no launcher has asked git
+    order = [script, name, str(folder), bootstrap, variables if mode else {}]
     print(json.dumps(order), file=server.stdin, flush=True)
     code = int(server.stdout.readline())
     # Addresses of objects, and the time and process in torch's log lines, differ in any run.

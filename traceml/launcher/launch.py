@@ -82,12 +82,12 @@ def _recorder_environment(job: Job, run_dir: Path, launch_id: str) -> dict[str, 
     }
 
 
-def _ask_git(command: Sequence[str]) -> dict[str | None, object]:
+def _ask_git(command: Sequence[str]) -> dict[str, object]:
     """So that the job need not have a child for it. A slow answer is left for the job to get."""
     with _guarded("git did not answer"):
         status = git.GitStatus(next((Path(w) for w in command if w.endswith(".py")), None))
         if answer := status.read(last_chance_s=_GIT_WAIT_S):
-            return {status.root: answer}
+            return {status.key: answer}
     return {}
 
 
