@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from traceml.recorder.events import ALIVE, ITEMS_PER_EVENT, MARK, METRIC, STAMP, Mark
-from traceml.recorder.fold import Fold, OwnPhase, Stamp, Step
+from traceml.recorder.fold import Fold
+from traceml.recorder.records import OwnPhase, Stamp, Step
 
 # Items of the log that may wait for a device. Beyond that it has hung, and its marks are given up.
 MAX_BACKLOG = 600_000

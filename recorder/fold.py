@@ -4,9 +4,9 @@ The time between two events goes to the innermost open phase, which makes the ph
 same log with a GPU's times in it gives the same steps on that GPU's clock.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from traceml.format.schema import PHASES
 from traceml.recorder import events as ev
@@ -19,6 +19,7 @@ from traceml.recorder.evaluation import (
     Totals,
     validations,
 )
+from traceml.recorder.records import Metric, OwnPhase, Position, Record, Stamp, Step
 from traceml.recorder.step_boundary import StepBoundary
 
 # The slots of a step's totals: the phases, four counts, and then the user's own phases.
@@ -49,56 +50,6 @@ _NOT_UPDATE = _NOT_COMPUTE | _UPDATING
 _NOT_INPUT = _ANY_PHASE - _bits(INPUT)
 
 
-class Step(NamedTuple):
-    """A row of the journal."""
-
-    step: int
-    start_ns: int
-    phases_ns: list[int]
-    watched: int  # bit i is set if PHASES[i] was measured
-    error: bool
-    samples: int | None
-    tokens: int | None
-    global_step: int | None
-    epoch: int | None
-    epoch_start: bool
-    batches: int | None
-    collectives: int | None
-
-
-class OwnPhase(NamedTuple):
-    """It comes before its step."""
-
-    step: int
-    name: str
-    ns: int
-
-
-class Metric(NamedTuple):
-    step: int
-    name: str
-    value: Any
-
-
-class Stamp(NamedTuple):
-    subject: Any
-    step: int | None
-    phase: str
-
-
-class Position(NamedTuple):
-    """Where the training thread is."""
-
-    step: int | None  # None during start-up
-    phase: str | None
-    quiet_ns: int  # since it last did something
-    phases_ns: Sequence[int] = ()  # the open step so far
-    watched: int = 0
-    collectives: int = 0
-    batches: int = 0
-
-
-Record = Step | OwnPhase | Metric | Stamp
 Handler = Callable[..., None]
 
 

@@ -12,8 +12,9 @@ from typing import Any
 
 from traceml.recorder.device_fold import DeviceFold
 from traceml.recorder.events import ITEMS_PER_EVENT
-from traceml.recorder.fold import Fold, Metric, OwnPhase, Position, Record, Stamp, Step
+from traceml.recorder.fold import Fold
 from traceml.recorder.inbox import Inbox
+from traceml.recorder.records import Metric, OwnPhase, Position, Record, Stamp, Step
 
 # Folding this many takes well under a millisecond, so training never waits long for the GIL.
 SLICE_ITEMS = 400 * ITEMS_PER_EVENT

@@ -20,10 +20,10 @@ from traceml.recorder.cuda.device import Device
 from traceml.recorder.deep.oom import layer_of
 from traceml.recorder.deep.sampler import Deep
 from traceml.recorder.events import Event, log
-from traceml.recorder.fold import Position
 from traceml.recorder.hooks import choice, exceptions, exits
 from traceml.recorder.hooks.wrapping import hide_from_compiler
 from traceml.recorder.reader import Reader
+from traceml.recorder.records import Position
 from traceml.recorder.samplers.stacks import locate
 from traceml.recorder.survey import Survey
 from traceml.recorder.writer.identity import group_size

@@ -11,7 +11,8 @@ from tests.processes import ROOT
 ORDERS = {
     "recorder": (
         *("errors", "switches", "masking", "threads", "interlock", "children"),
-        *("events", "step_boundary", "evaluation", "fold", "device_fold", "inbox", "reader"),
+        *("events", "records", "step_boundary", "evaluation", "fold", "device_fold"),
+        *("inbox", "reader"),
         *("samplers", "writer", "hooks", "cuda", "deep", "survey", "session", "process", "api"),
     ),
     "analyzer": (

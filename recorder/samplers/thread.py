@@ -13,8 +13,8 @@ import psutil
 from traceml.format.layout import Heartbeat
 from traceml.format.schema import PHASES
 from traceml.recorder import interlock
-from traceml.recorder.fold import Position
 from traceml.recorder.inbox import Inbox
+from traceml.recorder.records import Position
 from traceml.recorder.samplers import stacks
 from traceml.recorder.samplers.readings import Readings
 from traceml.recorder.threads import HiddenThread

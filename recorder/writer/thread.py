@@ -15,8 +15,8 @@ from traceml.format import seal
 from traceml.format.layout import Failure, RankInfo
 from traceml.recorder import children, interlock
 from traceml.recorder.errors import warn_once
-from traceml.recorder.fold import Position
 from traceml.recorder.inbox import Inbox
+from traceml.recorder.records import Position
 from traceml.recorder.samplers.environment import thread_settings
 from traceml.recorder.samplers.thread import Sampler
 from traceml.recorder.threads import HiddenThread

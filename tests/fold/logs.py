@@ -4,7 +4,8 @@ import random
 
 from traceml.format.schema import PHASES
 from traceml.recorder import events as ev
-from traceml.recorder.fold import Fold, Step
+from traceml.recorder.fold import Fold
+from traceml.recorder.records import Step
 
 MS = 1_000_000
 EVERY_PHASE = [ev.HOOKED, (PHASES[:-1], ()), 0]

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import traceml
 from tests.recorder.jobs import COMPUTE, STEP, Descent, Net, X, loader, spend, update
+from tests.recorder.loops import one_ahead
 from traceml.recorder import process
 
 
@@ -25,16 +26,6 @@ from traceml.recorder import process
 def job():
     model = Net()
     return model, Descent(model)
-
-
-def one_ahead(batches):
-    """Reads as Accelerate does, to know which batch is the last."""
-    iterator = iter(batches)
-    current = next(iterator)
-    for following in iterator:
-        yield current
-        current = following
-    yield current
 
 
 def validate(model, batches, mode=torch.no_grad):

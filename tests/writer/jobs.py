@@ -10,7 +10,7 @@ import polars as pl
 
 from traceml.format.liveness import read_info
 from traceml.format.schema import PHASES
-from traceml.recorder.fold import Position
+from traceml.recorder.records import Position
 from traceml.recorder.writer.thread import Writer
 
 EVERY_PHASE = 2 ** len(PHASES) - 1

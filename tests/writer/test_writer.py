@@ -200,7 +200,7 @@ def test_a_forked_child_can_neither_write_nor_end_the_recording(tmp_path):
 
 AT_EXIT = """
 import atexit, os, random, sys, threading
-from traceml.recorder.fold import Position
+from traceml.recorder.records import Position
 from traceml.recorder.writer import rank_files
 from traceml.recorder.writer.thread import Writer
 

@@ -13,7 +13,7 @@ import time
 from typing import Any
 
 from traceml.recorder import errors, interlock
-from traceml.recorder.fold import Position
+from traceml.recorder.records import Position
 from traceml.recorder.samplers.readings import Readings
 from traceml.recorder.threads import HiddenThread
 from traceml.recorder.writer.placement import has_launch_recorded
