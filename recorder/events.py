@@ -16,8 +16,8 @@ ITEMS_PER_EVENT = 3
 # Calls. One begins with its kind, and ends with the negative of it.
 FETCH = 1  # next(batches). Subject: the source's id. At its end: the samples, or an outcome below.
 ITER = 2  # iter(batches). Subject: the source's id.
-MODEL = 3  # an outermost module. Subject: its id, its `training`, and whether gradients are on.
-FUNCTION = 4  # a loss or a transform: cross-entropy, or a module with no parameters or parts.
+MODEL = 3  # an outermost module. Subject: its id, its `training`, and whether it gets gradients.
+FUNCTION = 4  # a loss or a transform: cross-entropy, or a module with no parameters in it.
 BACKWARD = 5  # Subject: whether DDP reduces the gradients.
 UPDATE = 6  # optimizer.step(). Subject: the optimizer's id.
 CLOSURE = 7  # the function that was given to optimizer.step().
@@ -103,7 +103,7 @@ class Log:
     in_block: bool
     busy: bool  # in a fetch, forward or backward, where calls of modules are not worth logging
     # What the owner has been shown already, or need not be.
-    models: set[int]
+    models: dict[int, tuple[int, bool]]  # the kind of each one's calls, and whether it can learn
     optimizers: set[int]
     wants_loaders: bool
     loss_device: int
@@ -115,7 +115,7 @@ class Log:
         self.reset()
 
     def reset(self) -> None:
-        self.events, self.models, self.optimizers = [], set(), set()
+        self.events, self.models, self.optimizers = [], {}, set()
         self.add = self.events.extend
         self.in_block = self.busy = self.uses_ddp = False
         self.wants_loaders, self.loss_device, self.evaluated = True, -1, None

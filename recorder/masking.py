@@ -71,12 +71,17 @@ def mask(text: str) -> str:
     home = os.path.expanduser("~").rstrip("/")
     if home:
         text = re.sub(rf"(?<![\w.-]){re.escape(home)}(?![\w.-])", "~", text)
+    text = _mask_values(_WORD, _mask_named(text), lambda m, value: _names_next_word(m[1], value))
+    return _LONG_WORD.sub(_mask_if_random, text)
+
+
+def _mask_named(text: str) -> str:
+    """Whatever is plainly marked as a secret, by its name or its form."""
     text = _URL_QUERY.sub(rf"\1{HIDDEN}", _URL_USER.sub(HIDDEN, text))
     for names in (_ASSIGNMENT, _OPTION):
         text = _mask_values(names, text, lambda name, value: _is_secret_name(name[1]))
     text = _mask_values(_ITEM, text, lambda name, value: _names_next_item(name[2]))
-    text = _mask_values(_WORD, text, lambda name, value: _names_next_word(name[1], value))
-    return _LONG_WORD.sub(_mask_if_random, _KNOWN_TOKEN.sub(HIDDEN, text))
+    return _KNOWN_TOKEN.sub(HIDDEN, text)
 
 
 def mask_arguments(arguments: Sequence[str]) -> list[str]:
@@ -94,9 +99,7 @@ def mask_arguments(arguments: Sequence[str]) -> list[str]:
 
 def mask_tag(name: str, value: str) -> str:
     """A tag is meant to be read and is often a hash, so looking random does not hide it."""
-    return (
-        HIDDEN if _is_secret_name(name) else _KNOWN_TOKEN.sub(HIDDEN, _URL_USER.sub(HIDDEN, value))
-    )
+    return HIDDEN if _is_secret_name(name) else _mask_named(value)
 
 
 def _mask_values(

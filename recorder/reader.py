@@ -7,6 +7,8 @@ import copy
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from time import perf_counter_ns as clock
 from typing import Any
 
@@ -20,6 +22,8 @@ from traceml.recorder.records import Metric, OwnPhase, Position, Record, Stamp, 
 SLICE_ITEMS = 400 * ITEMS_PER_EVENT
 # Of a job that fills the log faster than that lets us empty it, nothing is asked between slices.
 CROWDED_ITEMS = 100 * SLICE_ITEMS
+# Far longer than a slice takes.
+MOST_WAIT_S = 0.25
 
 
 class Reader:
@@ -30,7 +34,7 @@ class Reader:
         self._device: DeviceFold | None = None
         self._memory: tuple[int, ...] | None = None  # the GPU allocator's last reading
         self._late_values: deque[Metric] = deque()  # each is a list, until it holds a number
-        # A signal handler or a finalizer may ask for the position while this thread is folding.
+        self._position = Position(None, None, 0)  # the last that was asked for
         self._lock = threading.RLock()
         self._is_folding = False
 
@@ -41,8 +45,10 @@ class Reader:
 
     def position(self) -> Position:
         self.catch_up()
-        with self._lock:
-            return self.fold.position(clock())
+        with self._turn() as is_ours:
+            if is_ours:
+                self._position = self.fold.position(clock())
+        return self._position
 
     def follow_device(self) -> None:
         """Call it before the first mark is logged."""
@@ -51,22 +57,32 @@ class Reader:
 
     def _fold_slice(self) -> bool:
         """Returns whether there may be more."""
-        with self._lock:
-            if self._is_folding:
+        with self._turn() as is_ours:
+            if not is_ours:
                 return False
-            try:
-                self._is_folding = True
-                events = self._events[:SLICE_ITEMS]
-                del self._events[: len(events)]
-                for record in self.fold.feed(events):
-                    self._store(record)
-                late = self._late_values
-                while late and late[0].value:
-                    step, name, (value,) = late.popleft()
-                    self._inbox.add("metrics", (step, name, value))
-                return max(len(events), self._fold_device(events)) == SLICE_ITEMS
-            finally:
-                self._is_folding = False
+            events = self._events[:SLICE_ITEMS]
+            del self._events[: len(events)]
+            for record in self.fold.feed(events):
+                self._store(record)
+            late = self._late_values
+            while late and late[0].value:
+                step, name, (value,) = late.popleft()
+                self._inbox.add("metrics", (step, name, value))
+            return max(len(events), self._fold_device(events)) == SLICE_ITEMS
+
+    @contextmanager
+    def _turn(self) -> Iterator[bool]:
+        """Whether the fold is free. A signal handler may run in the middle of a slice."""
+        if not self._lock.acquire(timeout=MOST_WAIT_S):
+            yield False
+            return
+        was_folding = self._is_folding
+        try:
+            self._is_folding = True
+            yield not was_folding
+        finally:
+            self._is_folding = was_folding
+            self._lock.release()
 
     def _fold_device(self, events: list[Any]) -> int:
         if self._device is None:

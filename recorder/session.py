@@ -178,8 +178,7 @@ class Session:
         if not self.adopt_thread():
             return False
         if isinstance(model, torch.nn.Module):
-            if id(model) not in log.models:
-                self.saw_model(model)
+            self.saw_model(model)
         else:
             self.device.notice(None)
         log.add((ev.BLOCK, None, clock()))

@@ -35,6 +35,8 @@ class Survey:
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._inbox = inbox
         self._device = device
+        self._models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._models_seen = 0
         self._undescribed: list[weakref.ref[Any]] = []
         self._loaders: dict[int | None, dict[str, Any]] = {}
         self._saw_optimizer = self._compiled = False
@@ -42,8 +44,9 @@ class Survey:
 
     def saw_model(self, model: Any) -> None:
         """It is described once its step has ended, when lazy modules have their shapes."""
-        if len(log.models) < MAX_SEEN:
-            log.models.add(id(model))
+        if id(model) not in self._models and self._models_seen < MAX_SEEN:
+            self._models[id(model)] = model
+            self._models_seen += 1
             self._undescribed.append(weakref.ref(model))
             self._device.notice(model)
             self.is_due = True

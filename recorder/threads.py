@@ -2,6 +2,7 @@
 
 import _thread
 import signal
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -33,13 +34,19 @@ class HiddenThread:
         try:
             self._work()
         finally:
+            self._leave_the_list()
             self._running.release()
+
+    def _leave_the_list(self) -> None:
+        """A collection may run the job's finalizers here, and one that logs puts it on the list."""
+        getattr(threading, "_active", {}).pop(_thread.get_ident(), None)
 
     @property
     def is_alive(self) -> bool:
         return self._running.locked()
 
     def sleep(self, seconds: float) -> None:
+        self._leave_the_list()
         self._asleep.acquire(timeout=max(0, seconds))
 
     def wake(self) -> None:

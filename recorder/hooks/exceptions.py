@@ -5,7 +5,8 @@ import sys
 from traceml.format.layout import Failure
 from traceml.recorder.samplers.stacks import locate, locate_traceback
 
-MAX_MESSAGE_CHARACTERS = 2_000
+# The inbox cuts it shorter, once secrets are masked.
+MAX_MESSAGE_CHARACTERS = 8_000
 # CUDA and MPS; the CPU allocator, which raises a plain RuntimeError; cuBLAS and cuDNN.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
 

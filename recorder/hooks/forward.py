@@ -49,7 +49,7 @@ class Switch:
     get_ident: Function = get_ident
     is_compiling: Function = is_compiling
     is_grad_enabled: Function = torch.is_grad_enabled
-    kinds: tuple[int, int] = (MODEL, FUNCTION)
+    function_kind: int = FUNCTION
     forward: ModuleType = field(default_factory=lambda: sys.modules[__name__])
 
     @staticmethod
@@ -110,11 +110,12 @@ def _call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:
         if was_busy:
             pass
         elif self._modules or self._parameters:
-            kind, subject = switch.kinds[0], (id(self), self.training, switch.is_grad_enabled())
-            if log.evaluated or not subject[1] or subject[0] not in log.models:
-                switch.forward.look_at_model(self, args)
-        else:  # a loss or a transform, which says nothing of whether its batch is trained on
-            kind = switch.kinds[1]
+            key, training = id(self), self.training
+            known = log.models.get(key) if training and not log.evaluated else None
+            kind, can_learn = known or switch.forward.look_at_model(self, args) or (0, False)
+            subject = key, training, can_learn and switch.is_grad_enabled()
+        else:
+            kind = switch.function_kind
         try:
             function.__code__, log.busy = switch.inside, True
             if kind:
@@ -135,19 +136,33 @@ def _call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:
 @guarded
 def joins(module: Any) -> bool:
     """Whether a call on another thread than the one being followed is training's."""
-    is_model = getattr(module, "_modules", None) or getattr(module, "_parameters", None)
-    trains = is_model and module.training and torch.is_grad_enabled()
-    return bool(wrapping.on_autograds_thread() or (trains and wrapping.trains_here()))
+    if wrapping.on_autograds_thread():
+        return True
+    trains = module.training and torch.is_grad_enabled() and _can_learn(module)
+    return bool(trains and wrapping.trains_here())
+
+
+def _can_learn(module: Any) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
 
 
 @guarded
-def look_at_model(model: Any, args: Args) -> None:
-    if id(model) not in log.models:
-        log.owner.saw_model(model)
-    look_at_evaluated(args)
-    if not model.training:
-        first = weakref.ref(args[0]) if args and isinstance(args[0], torch.Tensor) else None
-        log.evaluated = weakref.ref(model), first
+def look_at_model(model: Any, args: Args) -> tuple[int, bool]:
+    """The kind of its calls, and whether any of its parameters is trained."""
+    key, models = id(model), log.models
+    if key not in models:
+        # A transform, a loss or a metric says nothing of whether its batch is trained on.
+        is_model = next(model.parameters(), None) is not None
+        models[key] = MODEL if is_model else FUNCTION, _can_learn(model)
+        weakref.finalize(model, models.pop, key, None).atexit = False
+        if is_model:
+            log.owner.saw_model(model)
+    if models[key][0] == MODEL:
+        look_at_evaluated(args)
+        if not model.training:
+            first = weakref.ref(args[0]) if args and isinstance(args[0], torch.Tensor) else None
+            log.evaluated = weakref.ref(model), first
+    return models[key]
 
 
 def look_at_evaluated(args: Args = ()) -> None:

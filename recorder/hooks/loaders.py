@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import dataloader
 
+from traceml.recorder.errors import pass_on_if_the_jobs
 from traceml.recorder.events import FETCH, ITER, NO_BATCH, log
 from traceml.recorder.hooks.forward import look_at_evaluated
 from traceml.recorder.hooks.prefetch import Prefetchers
@@ -70,7 +71,7 @@ def _count_samples(batch: Any, batch_size: Any, depth: int = 0) -> int:
         if isinstance(batch, (list, tuple)):
             parts: Any = batch
         elif isinstance(batch, (dict, Mapping)):
-            parts = batch.values()
+            parts = type(batch).values(batch)  # in a dict with attributes, a key may hide it
         elif isinstance(batch, Tensor):
             parts = (batch,)
         else:
@@ -88,8 +89,8 @@ def _count_samples(batch: Any, batch_size: Any, depth: int = 0) -> int:
                 break
         if depth < BATCH_DEPTH:
             return _count_samples(next(iter(parts), None), batch_size, depth + 1)
-    except Exception as bug:  # noqa: BLE001
-        log.owner.give_up(bug)
+    except Exception as error:  # noqa: BLE001 - from the methods of the job's own batch
+        pass_on_if_the_jobs(error)
     return 0
 
 

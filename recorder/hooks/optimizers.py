@@ -63,6 +63,8 @@ def _logged(step: Function) -> Function:
 @guarded
 def _meet(optimizer: Any) -> None:
     log.optimizers.add(id(optimizer))
+    for key in [key for key, (_, can_learn) in list(log.models.items()) if not can_learn]:
+        log.models.pop(key, None)  # it may have been unfrozen for this one
     weakref.finalize(optimizer, _forget, id(optimizer)).atexit = False
     log.owner.saw_optimizer(optimizer)
 

@@ -24,7 +24,7 @@ JOURNAL_BYTES = 2**20
 # How often to see whether a journal can be sealed, while there are several.
 SEAL_EVERY_S = 30.0
 _FRAME_ROWS = 1024
-# Far above the numbers that a job's next files get, and below any limit on open files.
+# Far above the numbers that a job's next files get.
 _HIGH_DESCRIPTOR = 200
 # O_NONBLOCK does nothing to a file, so jobs do not use it there, and it marks a descriptor as ours.
 _FLAGS = os.O_WRONLY | getattr(os, "O_NONBLOCK", 0)
@@ -35,7 +35,9 @@ def _opened(path: Path, *, create: bool) -> Iterator[int]:
     """A descriptor that is surely this file's, even if the job closes others than its own."""
     low = os.open(path, _FLAGS | (os.O_CREAT if create else 0), 0o666)
     try:
-        high = fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR)
+        high = fcntl.fcntl(
+            low, fcntl.F_DUPFD_CLOEXEC, min(_HIGH_DESCRIPTOR, os.sysconf("SC_OPEN_MAX") // 2)
+        )
     except OSError as error:
         if error.errno != errno.EBADF:
             os.close(low)

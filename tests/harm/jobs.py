@@ -17,6 +17,7 @@ import pickle
 import pickletools
 import queue
 import random
+import resource
 import signal
 import sys
 import threading
@@ -291,6 +292,12 @@ def closes_its_descriptors():
         train(each=lambda: time.sleep(WHILE_S / 3))
         for log in logs:
             log.write("the job's own")
+
+
+@job
+def may_open_few_files():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+    train(each=lambda: time.sleep(WHILE_S / 3))
 
 
 @job

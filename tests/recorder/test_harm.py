@@ -341,7 +341,7 @@ def test_an_exception_from_the_jobs_signal_handler_gets_through_our_code(monkeyp
 @pytest.mark.parametrize(
     "broken",
     [
-        (loaders, "BATCH_DEPTH"),
+        (loaders, "look_at_evaluated"),
         (forward, "look_at_evaluated"),
         (fold.Fold, "feed"),
         (fold.Fold, "_end_step"),
@@ -352,10 +352,9 @@ def test_a_bug_of_ours_costs_one_warning_and_training_goes_on(
 ):
     traceml.init(run_dir="run")
     weights = []
-    batches = loader(5, collate_fn=lambda rows: [rows])
-    for index, x in enumerate(batches):
+    for index, x in enumerate(loader(5)):
         with traceml.trace_step(), traceml.phase("work"):
-            update(*job, x[0][0] + 1)
+            update(*job, x + 1)
             job[0].eval()(X), job[0].train()
         weights.append(job[0].linear.weight.sum().item())
         if index == 1:
@@ -367,6 +366,24 @@ def test_a_bug_of_ours_costs_one_warning_and_training_goes_on(
     assert Recorded("run").column("step") == [0, 1]
     assert "no longer recorded" in Recorded("run").ranks[0]["notes"][0]
     assert "TypeError" in swallowed()
+
+
+def test_a_signal_handler_can_finish_a_recording_in_the_middle_of_a_fold(monkeypatch, job, capfd):
+    def interrupted(self, events):
+        monkeypatch.setattr(fold.Fold, "feed", feed)
+        traceml.finish()
+        return feed(self, events)
+
+    feed = fold.Fold.feed
+    traceml.init(run_dir="run")
+    update(*job, X), update(*job, X)
+    recording = process.current()
+    recording.writer.flush()
+    with recording._reader._lock:  # or one of our threads might be the one to get there
+        monkeypatch.setattr(fold.Fold, "feed", interrupted)
+        recording.position()
+    assert Recorded("run").column("step") == [0, 1]
+    assert "traceml:" not in capfd.readouterr().err
 
 
 def test_a_hook_that_does_not_fit_a_version_does_not_fail_the_jobs_import(

@@ -88,6 +88,37 @@ def test_validation_inside_the_block_and_on_the_training_loader(record, job):
     assert {times["input"] for times in run.times} == {2}
 
 
+@pytest.mark.parametrize("helper", [nn.Sequential(nn.Identity()), Net(0).requires_grad_(False)])
+def test_a_transform_or_metric_in_train_mode_does_not_turn_validation_into_training(
+    record, job, helper
+):
+    with record() as run:
+        for x in loader(2):
+            update(*job, x)
+            for held_out in loader(3):
+                with torch.no_grad():
+                    output = job[0](helper(held_out))
+                helper(output)
+    assert run.times == [STEP, STEP | {"eval": 36}]
+    assert run.column("samples") == [2, 2]
+
+
+def test_a_thread_that_only_transforms_batches_is_not_followed(record, job):
+    def prefetch():
+        nn.Sequential(nn.Identity())(X), Net(0).requires_grad_(False)(X)
+        transformed.set()
+        trained.wait()
+
+    transformed, trained = threading.Event(), threading.Event()
+    with record() as run:
+        threading.Thread(target=prefetch).start()
+        transformed.wait()
+        for _ in range(3):
+            update(*job, X)
+        trained.set()
+    assert run.times == [COMPUTE] * 3
+
+
 def test_validation_in_a_script_with_no_loader(record, job):
     with record() as run:
         for _ in range(2):

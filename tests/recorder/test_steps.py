@@ -215,6 +215,12 @@ def test_epochs_are_counted_on_the_training_loader_alone(record, job):
     assert run.column("samples") == [2] * 6
 
 
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        vars(self).update(items)
+
+
 @pytest.mark.parametrize(
     ("collate", "samples"),
     [
@@ -222,6 +228,7 @@ def test_epochs_are_counted_on_the_training_loader_alone(record, job):
         (lambda rows: (torch.stack(rows), "label"), [4, 3]),
         (lambda rows: {"id": 7, "x": torch.stack(rows)}, [4, 3]),
         (lambda rows: [{"views": (torch.stack(rows),) * 2}], [4, 3]),
+        (lambda rows: Attributes(values=torch.stack(rows)), [4, 3]),
         (lambda rows: "text", [None, None]),
     ],
 )

@@ -97,6 +97,7 @@ def record_among_secrets(run_dir):
     sys.argv[1:] = ["--token", "hunter2", "--data", str(Path.home() / "data"), HUB_TOKEN]
     loop = Loop(run_dir).steps(3)
     loop.writer.describe({"tag.api_key": "hunter2", "tag.commit": "0123456789abcdef" * 2})
+    loop.writer.describe({"tag.config": {"api_key": "hunter2"}, "tag.url": "s3://a/b?s=hunter2"})
     loop.writer.event("exception", 2, "input", detail=f"bad token {HUB_TOKEN}")
     loop.writer.fail(Failure("OSError", f"password=hunter2 in {Path.home()}", 3, "input", None))
     loop.close()
