@@ -4,7 +4,7 @@ import pytest
 
 from tests.analyzer.diagnoses.plans import TABLE, during, every, stacks
 from tests.build import step_rows
-from tests.writer.test_stacks import calls_through
+from tests.samplers.test_stacks import calls_through
 from traceml.recorder.samplers.stacks import sample
 
 CAUSES = {
