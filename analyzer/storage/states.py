@@ -3,12 +3,11 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from traceml.analyzer.result import State
 from traceml.analyzer.storage.store import Store
 from traceml.format import liveness
-from traceml.format.layout import JOURNAL_DIR, Heartbeat, LaunchInfo, RankInfo
+from traceml.format.layout import Heartbeat, LaunchInfo, RankInfo
 from traceml.format.liveness import Key
 
 # No job is this large. The bound keeps a damaged world size from exhausting memory.
@@ -83,14 +82,9 @@ def _state(
 
 def _writes_elsewhere(store: Store, info: RankInfo) -> bool:
     """Whether a live rank of this host has its journal in another folder than this one."""
-    import psutil
-
-    try:
-        files = psutil.Process(info.pid).open_files() if liveness.runs_here(info) else []
-    except psutil.Error:
+    if info.folder_inode is None or store.local_dir is None or not liveness.runs_here(info):
         return False
-    folders = {Path(file.path).parent for file in files if file.path.endswith(".journal")}
-    return bool(folders) and Path(store.folder.address(JOURNAL_DIR)).resolve() not in folders
+    return store.local_dir.stat().st_ino != info.folder_inode
 
 
 def last_launch(store: Store) -> LaunchInfo | None:

@@ -88,6 +88,7 @@ class Placement:
             world_size=identity.world_size,
             host=socket.gethostname(),
             pid=os.getpid(),
+            folder_inode=self._run_dir.stat().st_ino,
             launch=self._launch,
             start_us=self._start_us,
         )

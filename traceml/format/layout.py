@@ -101,6 +101,7 @@ class RankInfo:
     world_size: int | None = None
     host: str | None = None
     pid: int | None = None
+    folder_inode: int | None = None  # of the run's folder, which tells it from a copy of it
     group: str | None = None  # ranks that do the same work, such as a pipeline stage
     launch: str | None = None  # LaunchInfo.id
     start_us: int | None = None  # when the process began; start-up lasts until its first step
