@@ -1,6 +1,6 @@
 """Runs the fold over the log, and hands the rows to the writer.
 
-Our own threads call it a few times a second, so the training thread never has to.
+Our own threads call it a few times a second, which keeps it off the path of an ordinary step.
 """
 
 import copy

@@ -68,7 +68,7 @@ class Deep:
         self.leave_layer = self._guarded(self._leave)
         _watch_for_compiled_backward()
         switch.deep = self
-        switch.set(layers=_call_impl)
+        switch.set_layers(_call_impl)
 
     def watch(self, model: Any) -> None:
         model = unwrap(model)
@@ -220,7 +220,7 @@ class Deep:
         self._sample = self._thread = None
         if switch.deep is self:
             switch.deep = None
-            switch.set(layers=None)
+            switch.set_layers(None)
 
 
 def _call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -47,7 +47,7 @@ def listen(mode: str, phases: Collection[str], thread: int) -> None:
         names |= {frameworks.STEPS, *(f"framework {name}" for name in phases)}
     log.listen(names, thread)
     if "forward" in hooks:
-        forward.switch.set(hooked=True)
+        forward.switch.set_hooked(True)
 
 
 def listen_to_frameworks() -> None:
@@ -58,5 +58,5 @@ def listen_to_frameworks() -> None:
 
 def stop_listening() -> None:
     log.listen((), 0)
-    forward.switch.set(hooked=False)
+    forward.switch.set_hooked(False)
     collector.unhook_collector()

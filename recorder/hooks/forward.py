@@ -62,12 +62,15 @@ class Switch:
             original = FunctionType(function.__code__, function.__globals__)
         return Switch(function, original, *[function.__code__] * 3)
 
-    def set(self, *, hooked: bool | None = None, layers: Function | None = None) -> None:
-        """Choose whether outermost modules are logged, or what runs for the layers inside them."""
+    def set_layers(self, function: Function | None) -> None:
+        """Choose what runs for the layers inside an outermost module. None is torch's own code."""
+        hooked = self.outside is not self.inside
+        self.inside = self._code_of(function) if function else self.torchs
+        self.set_hooked(hooked)
+
+    def set_hooked(self, hooked: bool) -> None:
+        """Choose whether outermost modules are logged."""
         _keep_compiler_from_guarding()
-        if hooked is None:
-            hooked = self.outside is not self.inside
-            self.inside = self._code_of(layers) if layers else self.torchs
         self.outside = self._code_of(_call_impl) if hooked else self.inside
         self.function.__globals__["_traceml"] = self
         self.function.__code__, self.function.__wrapped__ = self.outside, self.original
